@@ -1,0 +1,7 @@
+"""A compile service and shared cache for PyTorch."""
+
+from stoker._errors import StokerError
+from stoker._runtime.registry import stats, wait
+from stoker._runtime.stats import Stats
+
+__all__ = ["Stats", "StokerError", "stats", "wait"]

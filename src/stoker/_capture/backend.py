@@ -1,0 +1,91 @@
+"""`torch.compile(model, backend="stoker")`."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from stoker import _settings
+from stoker._errors import describe
+from stoker._fx.encode import encode
+from stoker._graph import platform
+from stoker._runtime.dispatch import Dispatcher
+from stoker._runtime.registry import registry
+from stoker._settings import Settings
+
+Compiled = Callable[..., Any]
+
+
+def backend(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    options: Mapping[str, object] | None = None,
+    mode: str | None = None,
+) -> Compiled:
+    settings = _settings.read(options, mode)
+    registry.count("traces")
+    if reason := why_not_here():
+        return counted(module.forward, "graph", reason, settings.strict)
+
+    # These use torch's private API, so they wait for the check of its version.
+    from stoker._capture import aliasing, dynamo
+
+    name = dynamo.frame_name()
+    if settings.policy == "off":
+        return counted(module.forward, name, "the policy is off", strict=False, failure=False)
+    dynamo.add_missing_guards(module)
+    dynamo.watch_recompile_limit(name, settings.strict)
+
+    def compile_graph(part: str, graph: fx.GraphModule, _: Sequence[Any]) -> Compiled:
+        weights = () if part else dynamo.weight_places()
+        return dispatcher(name + part, graph, weights, settings)
+
+    return aliasing.compile_checked(
+        module,
+        inputs,
+        forward=functools.partial(compile_graph, ""),
+        backward=functools.partial(compile_graph, " (backward)"),
+        fall_back=lambda reason: counted(module.forward, name, reason, settings.strict),
+    )
+
+
+def why_not_here() -> str | None:
+    if not platform.torch_is_tested():
+        return f"torch {torch.__version__} is untested; use {' or '.join(platform.TESTED_TORCH)}"
+    if sys.platform != "linux" or not platform.host_platforms():
+        return "stoker builds native code only for Linux on x86-64 and Arm"
+    return None
+
+
+def dispatcher(
+    name: str, module: fx.GraphModule, weights: Sequence[int], settings: Settings
+) -> Compiled:
+    try:
+        graph, constants = encode(module, frozenset(weights))
+    except Exception as error:
+        run: Any = counted(lambda args: module(*args), name, describe(error), settings.strict)
+        run._boxed_call = True
+        return run  # type: ignore[no-any-return]
+    count = len(graph.inputs) - len(constants)
+
+    def uncompiled(args: list[Any]) -> Any:
+        given = args[:count]
+        args.clear()
+        return module(*given)
+
+    return Dispatcher(name, graph, constants, settings, uncompiled)
+
+
+def counted(run: Compiled, name: str, reason: str, strict: bool, failure: bool = True) -> Compiled:
+    """`run`, as a graph that stays uncompiled and says why."""
+    entry = registry.uncompiled(name, reason, strict, failure)
+
+    def call(*args: Any) -> Any:
+        entry.count_eager()
+        return run(*args)
+
+    return call

@@ -1,0 +1,91 @@
+"""What `stoker doctor` looks at."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import msgspec
+
+from stoker import _settings
+from stoker._client.http import Client
+from stoker._errors import BuildError, SettingError, StokerError
+from stoker._graph import platform
+from stoker._settings import Settings
+
+_LOW_DISK = 200_000_000
+
+
+class Finding(msgspec.Struct):
+    name: str
+    ok: bool
+    detail: str
+    fix: str | None = None
+
+
+def run_all() -> list[Finding]:
+    try:
+        settings = _settings.read()
+    except SettingError as error:
+        return [Finding("settings", False, str(error), "correct or unset that variable")]
+    return [_torch(), _compiler(settings), _server(settings), _store(settings), _platform()]
+
+
+def _torch() -> Finding:
+    found = platform.torch_build() or "not installed"
+    if platform.torch_is_tested():
+        return Finding("torch", True, found)
+    return Finding("torch", False, found, f"pip install torch=={platform.TESTED_TORCH[-1]}")
+
+
+def _compiler(settings: Settings) -> Finding:
+    if settings.server or settings.policy in ("offline", "off"):
+        return Finding("compiler", True, "not needed on this machine")
+    fix = "install g++ 11 or newer (apt-get install g++), set CXX, or set STOKER_SERVER"
+    try:
+        command = platform.compiler()
+        probe = [*command, "-std=c++20", "-fopenmp", "-fsyntax-only", "-x", "c++", "-"]
+        source = "#include <omp.h>\n#include <span>\n"
+        subprocess.run(probe, input=source, text=True, capture_output=True, timeout=60, check=True)
+    except BuildError:
+        return Finding("compiler", False, "no C++ compiler was found", fix)
+    except (OSError, subprocess.SubprocessError):
+        return Finding("compiler", False, "the compiler cannot build C++20 with OpenMP", fix)
+    return Finding("compiler", True, " ".join(command))
+
+
+def _server(settings: Settings) -> Finding:
+    client = Client(settings, start=False)
+    try:
+        health = client.health()
+    except StokerError as error:
+        if settings.server is None and "not running" in str(error):
+            return Finding("server", True, "embedded; it starts with the first graph")
+        fix = "run `stoker serve` there, or correct or unset STOKER_SERVER"
+        return Finding("server", False, str(error), fix if settings.server else "run `stoker stop`")
+    if (health.torch, health.system) != (platform.torch_build(), platform.system()):
+        detail = f"{client.name} has torch {health.torch} on {health.system}"
+        return Finding("server", False, detail, "use the same torch build on both machines")
+    if not health.compiler:
+        return Finding("server", False, f"{client.name} has no C++ compiler", "install g++ there")
+    return Finding("server", True, f"{client.name} is up")
+
+
+def _store(settings: Settings) -> Finding:
+    home, fix = settings.home, "set STOKER_HOME to a writable folder with free space"
+    try:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=home).close()
+    except OSError as error:
+        if settings.policy == "offline" and home.is_dir():
+            return Finding("store", True, f"{home}, read-only")
+        return Finding("store", False, f"{home} cannot be written: {error.strerror}", fix)
+    free = shutil.disk_usage(home).free
+    detail = f"{home}, {free / 1e9:.1f} GB free"
+    return Finding("store", free > _LOW_DISK, detail, None if free > _LOW_DISK else fix)
+
+
+def _platform() -> Finding:
+    if sys.platform == "linux" and platform.host_platforms():
+        return Finding("platform", True, f"{platform.system()}, {platform.host_platforms()[0]}")
+    return Finding("platform", False, platform.system(), "use Linux on x86-64 or Arm")

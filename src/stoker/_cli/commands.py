@@ -1,0 +1,107 @@
+"""The commands."""
+
+import contextlib
+import dataclasses
+import ipaddress
+import json
+import os
+import select
+import signal
+import socket
+
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from stoker import _settings
+from stoker._cli import checks
+from stoker._client.http import Client
+from stoker._errors import StokerError, UnreachableError
+from stoker._store import Store
+
+app = typer.Typer(
+    help="A compile service and shared cache for PyTorch.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def serve(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 7311,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Builds at once; one a core.")] = None,
+    timeout: Annotated[int, typer.Option(min=1, help="Seconds that a build may take.")] = 900,
+) -> None:
+    """Run a compile server for a team. Its store is in STOKER_HOME."""
+    from stoker._server import serve as server
+
+    settings = _settings.read()
+    try:
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        raise StokerError(f"cannot listen on {host} port {port}: {error}") from None
+    address, port = listener.getsockname()[:2]
+    if not ipaddress.ip_address(address).is_loopback:
+        typer.echo("stoker: anyone who can reach this address can build and read graphs", err=True)
+    shown = f"[{address}]" if family == socket.AF_INET6 else address
+    typer.echo(f"stoker is serving on http://{shown}:{port}")
+    store = Store(settings.home, settings.max_size)
+    server.serve(listener, store, jobs or server.default_jobs(), timeout)
+
+
+@app.command()
+def status(as_json: Json = False) -> None:
+    """Show the server and the local store. Exits with 1 if the server does not answer."""
+    settings = _settings.read()
+    store = Store(settings.home, settings.max_size)
+    server: dict[str, Any] = {"address": settings.server or "embedded"}
+    try:
+        health = Client(settings, start=False).health()
+        server |= {"up": True, **msgspec.structs.asdict(health)}
+    except UnreachableError as error:
+        server |= {"up": False, "error": str(error)}
+    local = {"home": str(settings.home), "variants": store.count(), "bytes": store.size()}
+    report = {"server": server, "store": local | {"max_bytes": settings.max_size}}
+    if as_json:
+        typer.echo(json.dumps(report))
+    else:
+        for section, facts in report.items():
+            typer.echo(section)
+            for name, value in facts.items():
+                typer.echo(f"  {name:<10} {value}")
+    raise typer.Exit(0 if server["up"] else 1)
+
+
+@app.command()
+def stop() -> None:
+    """Stop this user's embedded server, and its builds."""
+    client = Client(dataclasses.replace(_settings.read(), server=None), start=False)
+    try:
+        pid = client.health().pid
+    except UnreachableError:
+        typer.echo("The embedded server is not running.")
+        return
+    with contextlib.suppress(ProcessLookupError):
+        process = os.pidfd_open(pid)
+        signal.pidfd_send_signal(process, signal.SIGTERM)
+        if not select.select([process], [], [], 10)[0]:
+            signal.pidfd_send_signal(process, signal.SIGKILL)
+    typer.echo("The embedded server has stopped.")
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Check torch, the compiler, the server, the store and the platform, and say what to fix."""
+    findings = checks.run_all()
+    if as_json:
+        typer.echo(json.dumps({"checks": msgspec.to_builtins(findings)}))
+    for finding in () if as_json else findings:
+        typer.echo(f"{'ok' if finding.ok else 'FAIL':<5}{finding.name:<10}{finding.detail}")
+        if finding.fix:
+            typer.echo(f"{'':<15}To fix: {finding.fix}")
+    raise typer.Exit(0 if all(finding.ok for finding in findings) else 1)

@@ -1,0 +1,1 @@
+"""Talking to a server, and starting the embedded one. Imports no torch."""

@@ -1,0 +1,53 @@
+"""One attempt to get a variant from a server: look it up, or else have it built."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from stoker._client.http import Client
+from stoker._errors import BuildError, UnreachableError
+from stoker._graph import protocol
+from stoker._graph.protocol import BuildRequest, Variant
+
+
+@dataclass
+class Fetch:
+    client: Client
+    request: BuildRequest
+    # The platforms that would do, the best first.
+    platforms: Sequence[str]
+    # How often the graph has been called, which decides its place in the queue.
+    calls: Callable[[], int]
+    # Adds to a counter of `Stats`.
+    count: Callable[[str, int], None]
+    submitted: bool = False
+
+    def run(self) -> tuple[Variant, dict[str, bytes]]:
+        key = self.request.parts.key
+        found = protocol.matching(self.client.lookup(key), self.platforms, self.request.hints)
+        variant = found[0] if found else self._build()
+        if variant.parts.key != key or not protocol.matching(
+            [variant], self.platforms, self.request.hints
+        ):
+            raise UnreachableError(f"{self.client.name} answered with another graph's artifact")
+        blobs = {name: self.client.blob(blob) for name, blob in variant.blobs.items()}
+        if not self.submitted:
+            self.count("remote_hits", 1)
+        return variant, blobs
+
+    def _build(self) -> Variant:
+        body = protocol.encode_request(self.request)
+        if len(body) > protocol.MAX_BODY:
+            raise BuildError(f"the graph is larger than {protocol.MAX_BODY} bytes, compressed")
+        status = self.client.submit(body)
+        self.count("bytes_sent", len(body))
+        if not status.stored and not self.submitted:
+            self.submitted = True
+            self.count("builds", 1)
+        while status.state in ("queued", "running"):
+            polled = self.client.poll(status.id, self.calls())
+            if polled is None:
+                raise UnreachableError(f"{self.client.name} lost the job")
+            status = polled
+        if status.variant is None:
+            raise BuildError(f"the build failed: {status.reason}")
+        return status.variant

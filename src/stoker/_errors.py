@@ -1,0 +1,43 @@
+"""The exception tree. Only its root is public."""
+
+
+class StokerError(Exception):
+    """Base of all that stoker raises."""
+
+
+class SettingError(StokerError, ValueError):
+    """An option or environment variable is unknown or has a bad value."""
+
+
+class FormatError(StokerError):
+    """Bytes are not a valid graph, request or record."""
+
+
+class TooLargeError(FormatError):
+    """Bytes are past a stated limit."""
+
+
+class UnsupportedError(StokerError):
+    """A valid program that stoker cannot compile."""
+
+
+class BuildError(StokerError):
+    """The server refused a job, or the job failed. Asking again would not help."""
+
+    def __init__(self, reason: str | None, log: str = "") -> None:
+        super().__init__(reason)
+        self.log = log
+
+
+class UnreachableError(StokerError):
+    """The server is missing, slow or failing. Asking again may help."""
+
+
+class CorruptError(StokerError):
+    """Stored bytes are missing or do not match their digest."""
+
+
+def describe(error: BaseException) -> str:
+    """One line that names the cause, for a reason or a warning."""
+    text = " ".join(str(error).strip().split("\n\n")[0].split())[:600]
+    return text if isinstance(error, StokerError) else f"{type(error).__name__}: {text}"

@@ -1,0 +1,1 @@
+"""Graphs to and from FX, and running them uncompiled. Imports no Dynamo."""

@@ -1,0 +1,90 @@
+"""Running a Graph one operator at a time. No text of the graph becomes code."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stoker._fx import names
+from stoker._graph import ops
+from stoker._graph.model import Arg, Block, Node, Ref, arguments, leaves
+
+Values = Sequence[Any]
+
+
+class Lowering:
+    """What stands for a graph's operators and subgraphs. A compiler overrides this."""
+
+    def function(self, node: Node) -> Callable[..., Any]:
+        return names.resolve(node.op)
+
+    def literal(self, arg: Arg) -> Any:
+        return names.from_literal(arg)
+
+    def subgraph(self, block: Block) -> Callable[..., Any]:
+        program = Program(block, self)
+        return lambda *inputs: tuple(program(inputs))
+
+
+AS_IS = Lowering()
+
+
+def reader(arg: Arg, lowering: Lowering = AS_IS) -> Callable[[Values], Any]:
+    """A function from a block's values to one argument."""
+    if isinstance(arg, Ref):
+        return operator.itemgetter(arg.i)
+    constant: Any
+    if isinstance(arg, tuple):
+        items = [reader(item, lowering) for item in arg]
+        if any(isinstance(leaf, Ref) for leaf in leaves(arg)):
+            return lambda values: [item(values) for item in items]
+        constant = [item(()) for item in items]
+    else:
+        constant = lowering.subgraph(arg) if isinstance(arg, Block) else lowering.literal(arg)
+    return lambda _: constant
+
+
+def step(node: Node, lowering: Lowering = AS_IS) -> Callable[[Values], Any]:
+    """A function from a block's values to the node's result."""
+    function = lowering.function(node)
+    args = [reader(arg, lowering) for arg in node.args]
+    kwargs = {name: reader(arg, lowering) for name, arg in node.kwargs.items()}
+    if node.op in ops.CONTROL_FLOW:
+        return lambda values: function(*[_tupled(arg(values)) for arg in args])
+    if not kwargs:
+        return lambda values: function(*[arg(values) for arg in args])
+    return lambda values: function(
+        *[arg(values) for arg in args], **{name: arg(values) for name, arg in kwargs.items()}
+    )
+
+
+def _tupled(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
+class Program:
+    """A block, ready to run. Each value is freed after its last use."""
+
+    def __init__(self, block: Block, lowering: Lowering = AS_IS) -> None:
+        self._outputs = reader(block.outputs)
+        live = {arg.i for arg in leaves(block.outputs) if isinstance(arg, Ref)}
+        self._steps = []
+        for node in reversed(block.nodes):
+            last_uses = {arg.i for arg in arguments(node) if isinstance(arg, Ref)} - live
+            live |= last_uses
+            self._steps.append((step(node, lowering), tuple(last_uses)))
+        self._steps.reverse()
+
+    def __call__(self, inputs: Values) -> list[Any]:
+        values = list(inputs)
+        for run, last_uses in self._steps:
+            values.append(run(values))
+            for place in last_uses:
+                values[place] = None
+        return list(self._outputs(values))
+
+
+def flatten(value: Any) -> list[Any]:
+    """The leaves of an operator's result."""
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in flatten(item)]
+    return [value]

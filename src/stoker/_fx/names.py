@@ -1,0 +1,93 @@
+"""Operators and literals, between their names in a graph and torch's objects."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+
+from stoker._errors import UnsupportedError
+from stoker._graph import ops
+from stoker._graph.model import Arg, Complex, Enum, Op
+
+_HIGHER_ORDER_MODULES = {
+    "cond": "torch._higher_order_ops.cond",
+    "while_loop": "torch._higher_order_ops.while_loop",
+    "while_loop_stack_output": "torch._higher_order_ops.while_loop",
+    "auto_functionalized": "torch._higher_order_ops.auto_functionalize",
+    "auto_functionalized_v2": "torch._higher_order_ops.auto_functionalize",
+    "with_effects": "torch._higher_order_ops.effects",
+    "run_and_save_rng_state": "torch._prims.rng_prims",
+    "run_with_rng_state": "torch._prims.rng_prims",
+}
+
+
+def resolve(name: str) -> Callable[..., Any]:
+    """The operator of this name, which the caller has checked against the allow-list."""
+    first, *rest = name.split(".")
+    found: Any = torch.ops
+    if name in ops.PYTHON_OPS:
+        return getattr(importlib.import_module(first), rest[0])  # type: ignore[no-any-return]
+    if first == "higher_order":
+        importlib.import_module(_HIGHER_ORDER_MODULES[rest[0]])
+    try:
+        found = functools.reduce(getattr, (first, *rest), found)
+    except AttributeError:
+        found = None
+    if not isinstance(found, OpOverload | HigherOrderOperator):
+        raise UnsupportedError(f"the operator {name} is not registered in this process")
+    return found
+
+
+@functools.cache
+def _python_names() -> dict[Any, str]:
+    return {resolve(name): name for name in sorted(ops.PYTHON_OPS)}
+
+
+def op_name(target: Any) -> str:
+    if isinstance(target, OpOverload):
+        return str(target)
+    if isinstance(target, HigherOrderOperator):
+        return f"higher_order.{target.name()}"
+    if target in _python_names():
+        return _python_names()[target]
+    raise UnsupportedError(f"the operator {getattr(target, '__name__', target)} is not supported")
+
+
+def enum_name(value: object) -> str:
+    name = value.type if isinstance(value, torch.device) else str(value).removeprefix("torch.")
+    if name not in ops.ENUMS:
+        raise UnsupportedError(f"{type(value).__name__} {name} is not supported")
+    return name
+
+
+def to_literal(value: object) -> Arg:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        if not -(2**63) <= value < 2**64:
+            raise UnsupportedError("an int argument does not fit in 64 bits")
+        return int(value)
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, complex):
+        return Complex(float(value.real), float(value.imag))
+    if isinstance(value, torch.dtype | torch.device | torch.layout | torch.memory_format):
+        return Enum(enum_name(value))
+    if isinstance(value, OpOverload):
+        return Op(op_name(value))
+    raise UnsupportedError(f"an argument of type {type(value).__name__} is not supported")
+
+
+def from_literal(arg: Arg) -> Any:
+    if isinstance(arg, Complex):
+        return complex(arg.real, arg.imag)
+    if isinstance(arg, Enum):
+        return torch.device(arg.name) if arg.name in ops.DEVICES else getattr(torch, arg.name)
+    if isinstance(arg, Op):
+        return resolve(arg.name)
+    return arg

@@ -1,0 +1,46 @@
+"""The cache key: a digest of named parts, so that a miss can be explained."""
+
+import hashlib
+from collections.abc import Mapping
+
+import msgspec
+
+from stoker._graph import codec, platform
+from stoker._graph.options import Value
+
+# Raise this when the same graph would give other native code, or code that loads differently.
+CODEGEN = 1
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+class Parts(msgspec.Struct, frozen=True):
+    """Example sizes and the CPU level are left out: they choose among the variants of a key."""
+
+    graph: str
+    target: str
+    options: dict[str, Value]
+    torch: str
+    system: str
+    codegen: int
+    # The GPU's compute capability, such as "sm_90", for a CUDA graph.
+    gpu: str = ""
+
+    @property
+    def key(self) -> str:
+        fields = msgspec.structs.asdict(self)
+        return digest(codec.pack({name: digest(codec.pack(part)) for name, part in fields.items()}))
+
+
+def local_parts(graph: bytes, target: str, options: Mapping[str, Value], gpu: str = "") -> Parts:
+    return Parts(
+        digest(graph),
+        target,
+        dict(options),
+        platform.torch_build(),
+        platform.system(),
+        CODEGEN,
+        gpu,
+    )

@@ -1,0 +1,33 @@
+"""Local folders and atomic writes."""
+
+import contextlib
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+from stoker._errors import StokerError
+
+
+def runtime_dir() -> Path:
+    """This user's private folder for sockets, logs, scratch space and precompiled headers."""
+    path = Path(tempfile.gettempdir()) / f"stoker-{os.getuid()}"
+    path.mkdir(mode=0o700, exist_ok=True)
+    info = path.lstat()
+    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o077:
+        raise StokerError(f"{path} is not a private folder of this user; remove it or set TMPDIR")
+    return path
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Readers see the whole file or none of it."""
+    path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+    partial = path.with_name(f".{os.urandom(8).hex()}.partial")
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "wb") as file:
+            file.write(data)
+        os.replace(partial, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise

@@ -1,0 +1,1 @@
+"""Dispatch, the swap and the statistics of this process."""

@@ -1,0 +1,46 @@
+"""What a trace assumes of its inputs' memory, and Dynamo does not guard."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
+
+import torch
+
+_storage_of = torch._C._storage_address  # type: ignore[attr-defined]
+
+
+def signature_reader(
+    tensors: Sequence[int], written: Collection[int], offsets: bool
+) -> Callable[[Sequence[Any]], Hashable] | None:
+    """A function of the inputs that must give what it gave for the trace. None if anything goes.
+
+    A functional graph is right only if its written inputs share memory exactly as they did, and
+    one that addresses storage only at the same offsets.
+    """
+    if not offsets and (not written or len(tensors) < 2):
+        return None
+    written_at = [at for at, place in enumerate(tensors) if place in written]
+
+    def signature(args: Sequence[Any]) -> Hashable:
+        storages = [_storage_of(args[place]) for place in tensors] if written_at else []
+        shared = []
+        if len(set(storages)) < len(storages):
+            targets = {storages[at] for at in written_at}
+            for place, storage in zip(tensors, storages):
+                if storage in targets and storages.count(storage) > 1:
+                    shared.append((place, storages.index(storage), *layout(args[place])))
+        starts = [args[place].storage_offset() for place in tensors] if offsets else ()
+        return tuple(shared), tuple(starts)
+
+    return signature
+
+
+def layout(tensor: torch.Tensor) -> tuple[Hashable, ...]:
+    return tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+
+
+def is_plain(value: object) -> bool:
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and isinstance(value, torch.Tensor)
+        and torch._C._has_storage(value)
+    )

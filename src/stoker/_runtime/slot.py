@@ -1,0 +1,241 @@
+"""The native code of one key in this process: what is loaded, and what is still wanted."""
+
+import contextlib
+import random
+import threading
+from collections.abc import Mapping
+
+from stoker import _targets
+from stoker._client import embedded
+from stoker._client.fetch import Fetch
+from stoker._client.http import Client
+from stoker._errors import BuildError, CorruptError, StokerError, UnreachableError, describe
+from stoker._graph import expr, key, platform, protocol
+from stoker._graph.model import Graph
+from stoker._graph.protocol import BuildRequest, Variant
+from stoker._log import log
+from stoker._runtime.registry import Entry, registry
+from stoker._runtime.stats import State
+from stoker._settings import Settings
+from stoker._store import Store
+from stoker._targets import Artifact, Run
+
+Symbols = tuple[int, ...]
+# Bounds on what a stream of new sizes can make a process remember.
+_MAX_ROUTES = 1024
+_MAX_WANTED = 16
+# After this many refusals, other sizes are unlikely to fare better.
+_MAX_REFUSED = 4
+# Attempts before a server counts as unreachable, and the range of pauses between attempts.
+_ATTEMPTS = 2
+_FIRST_PAUSE, _LAST_PAUSE = 0.5, 30.0
+_stores: dict[object, Store] = {}
+
+
+class Slot(Entry):
+    def __init__(
+        self, name: str, graph: Graph, encoded: bytes, parts: key.Parts, settings: Settings
+    ) -> None:
+        super().__init__(name, settings.strict)
+        self.graph, self.encoded, self.parts, self.settings = graph, encoded, parts, settings
+        self.key: str = parts.key
+        place = (settings.home, settings.max_size)
+        self.store = _stores.setdefault(place, Store(*place))
+        # Native code by the values of the symbols. The hot path reads this without a lock.
+        self.routes: dict[Symbols, Run] = {}
+        self._loaded: list[tuple[Variant, Artifact]] = []
+        # Builds still to fetch. A platform of None is this host's, which is then loaded.
+        self._wanted: dict[tuple[Symbols, str | None], Fetch] = {}
+        self._refused: set[Symbols] = set()
+        self._set_aside = False
+        self._backing_off = False
+        self._thread: threading.Thread | None = None
+        self._wake = threading.Event()
+
+    @classmethod
+    def shared(cls, name: str, graph: Graph, encoded: bytes, settings: Settings, gpu: str) -> "Slot":
+        """Equal graphs share one slot, however often they are traced."""
+        parts = key.local_parts(encoded, settings.target, dict(settings.build), gpu)
+        with registry.changed:
+            slot = registry.entries.get((parts.key, settings))
+            if not isinstance(slot, Slot):
+                slot = cls(name, graph, encoded, parts, settings)
+                registry.entries[slot.key, settings] = slot
+            return slot
+
+    @property
+    def state(self) -> State:
+        if self._wanted:
+            return "eager" if self._backing_off else "pending"
+        return "eager" if self.reason else "native" if self._loaded else "pending"
+
+    def route(self, symbols: Symbols) -> Run | None:
+        """Native code for sizes that `routes` lacks. If there is none yet, ask for it."""
+        with registry.changed:
+            if self._set_aside:
+                return None
+            run = self._from_loaded(symbols)
+            if (symbols, None) not in self._wanted and symbols not in self._refused:
+                run = run or self._find(symbols)
+            self._start()
+            if run is None and self.settings.policy == "sync":
+                registry.changed.wait_for(lambda: self.state != "pending")
+                run = self._from_loaded(symbols)
+            registry.changed.notify_all()
+            return run
+
+    def set_aside(self, reason: str) -> None:
+        """Never run this graph's native code again."""
+        with registry.changed:
+            self._set_aside = True
+            self.routes.clear()
+            self._wanted.clear()
+            self.fail(reason)
+
+    def fail(self, reason: str) -> None:
+        with registry.changed:
+            if reason != self.reason:
+                self.reason = reason
+                registry.failed(reason, f"{self.name} runs uncompiled: {reason}")
+            registry.changed.notify_all()
+
+    def resume(self) -> None:
+        if self._backing_off:
+            self._backing_off = False
+            self._wake.set()
+        self._start()
+
+    def after_fork(self) -> None:
+        self._thread = None
+        self._wake = threading.Event()
+
+    def at_exit(self) -> None:
+        for fetch in list(self._wanted.values()):
+            if self.settings.server is None and not fetch.submitted:
+                with contextlib.suppress(OSError, StokerError):
+                    body = protocol.encode_request(fetch.request)
+                    embedded.leave_request(self.settings, fetch.request.job, body)
+
+    def _from_loaded(self, symbols: Symbols) -> Run | None:
+        for variant, artifact in () if self._set_aside else self._loaded:
+            if expr.hold(variant.guards, symbols):
+                if len(self.routes) >= _MAX_ROUTES:
+                    self.routes.clear()
+                run = self.routes[symbols] = artifact(symbols)
+                return run
+        return None
+
+    def _find(self, symbols: Symbols) -> Run | None:
+        offline = self.settings.policy == "offline"
+        gave_up = len(self._refused) >= (_MAX_ROUTES if offline else _MAX_REFUSED)
+        if gave_up or len(self._wanted) >= _MAX_WANTED:
+            return None
+        stored = self.store.variants(self.key)
+        run = self._from_store(stored, symbols)
+        if offline:
+            if run is None:
+                self._refused.add(symbols)
+                self.fail("the policy is offline, and the local store has no build of it")
+            return run
+        others = [p for p in self.settings.platforms if not protocol.matching(stored, [p], symbols)]
+        for other in others if run else [None, *others]:
+            platforms = platform.host_platforms() if other is None else (other,)
+            self._wanted[symbols, other] = Fetch(
+                Client(self.settings),
+                BuildRequest(self.parts, self.encoded, symbols, platforms[0]),
+                platforms,
+                calls=lambda: self.eager_calls,
+                count=registry.count,
+            )
+        return run
+
+    def _from_store(self, stored: list[Variant], symbols: Symbols) -> Run | None:
+        for variant in protocol.matching(stored, platform.host_platforms(), symbols):
+            try:
+                blobs = {name: self.store.get(blob) for name, blob in variant.blobs.items()}
+                self._loaded.append((variant, self._load(variant, blobs)))
+            except StokerError as error:
+                message = f"the stored build of {self.name} cannot be used: {error}"
+                registry.failed(type(error).__name__, message)
+            else:
+                registry.count("local_hits")
+                return self._from_loaded(symbols)
+        return None
+
+    def _load(self, variant: Variant, blobs: Mapping[str, bytes]) -> Artifact:
+        if missing := protocol.missing_runtime(variant):
+            raise BuildError(
+                f"the artifact needs {', '.join(missing)}, which this host lacks;"
+                " run the server on a system as old as its clients'"
+            )
+        try:
+            artifact = _targets.load(self.settings.target, self.graph, blobs)
+        except Exception as error:
+            raise BuildError(f"the artifact does not load: {describe(error)}") from error
+        log.info("stoker: %s is native (%s)", self.name, self.key[:12])
+        return artifact
+
+    def _start(self) -> None:
+        if self._wanted and self._thread is None:
+            # A daemon, so that exit is never held up.
+            self._thread = threading.Thread(target=self._work, name="stoker-fetch", daemon=True)
+            self._thread.start()
+
+    def _work(self) -> None:
+        failures = 0
+        while True:
+            with registry.changed:
+                if not self._wanted:
+                    self._thread = None
+                    return
+                (symbols, other), fetch = next(iter(self._wanted.items()))
+            try:
+                self._obtain(fetch, load=other is None)
+                failures, refusal = 0, None
+            except (UnreachableError, CorruptError) as error:
+                failures += 1
+                self._pause(error, failures)
+                continue
+            except Exception as error:
+                refusal = describe(error)
+            self._settle(symbols, other, refusal)
+
+    def _obtain(self, fetch: Fetch, load: bool) -> None:
+        if protocol.matching([v for v, _ in self._loaded], fetch.platforms, fetch.request.hints):
+            return
+        variant, blobs = fetch.run()
+        try:
+            for blob in blobs.values():
+                self.store.put(blob)
+            self.store.add(variant)
+        except OSError as error:
+            message = f"native code cannot be saved in {self.settings.home}: {error.strerror}"
+            registry.failed(message, message)
+        if load:
+            self._loaded.append((variant, self._load(variant, blobs)))
+
+    def _settle(self, symbols: Symbols, other: str | None, refusal: str | None) -> None:
+        with registry.changed:
+            self._wanted.pop((symbols, other), None)
+            self._backing_off = False
+            if refusal is not None:
+                self._refused.add(symbols)
+                self.fail(refusal if other is None else f"for {other}, {refusal}")
+            elif not self._refused and not self._set_aside:
+                self.reason = None
+            registry.changed.notify_all()
+
+    def _pause(self, error: StokerError, failures: int) -> None:
+        if isinstance(error, CorruptError) and failures == 1:
+            registry.failed(type(error).__name__, f"{error}; asking for it again")
+        with registry.changed:
+            self._wake.clear()
+            if failures >= _ATTEMPTS:
+                self._backing_off = True
+                # One outage is one failure, whatever each attempt says.
+                if failures == _ATTEMPTS:
+                    self.fail(str(error))
+                registry.changed.notify_all()
+        pause = min(_FIRST_PAUSE * 2 ** min(failures - 1, 16), _LAST_PAUSE)
+        # Not the global generator, whose stream is the user's.
+        self._wake.wait(pause * random.SystemRandom().uniform(0.5, 1))

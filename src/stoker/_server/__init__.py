@@ -1,0 +1,1 @@
+"""The HTTP process: routes and jobs. Imports no torch."""

@@ -1,0 +1,130 @@
+"""Settings, from the environment and from `options`."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import platformdirs
+
+from stoker import _log
+from stoker._errors import SettingError
+from stoker._graph import options as build_options
+from stoker._graph.platform import PLATFORMS
+
+POLICIES = ("async", "sync", "offline", "off")
+_LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
+_SWITCHES = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+_RUNTIME_OPTIONS = ("policy", "strict", "verify", "target")
+
+
+@dataclass(frozen=True)
+class Settings:
+    server: str | None
+    token: str | None
+    ca_file: str | None
+    home: Path
+    max_size: int
+    policy: str
+    strict: bool
+    verify: bool
+    target: str
+    platforms: tuple[str, ...]
+    # The options that shape native code, which are part of the key.
+    build: tuple[tuple[str, build_options.Value], ...]
+
+    def __repr__(self) -> str:
+        return f"Settings(server={self.server!r}, home={str(self.home)!r}, policy={self.policy!r})"
+
+
+def read(options: Mapping[str, object] | None = None, mode: str | None = None) -> Settings:
+    """Options beat the environment, except for the kill switch STOKER_POLICY=off."""
+    given = dict(options or {})
+    if mode is not None:
+        given["mode"] = mode
+
+    def pick(name: str, default: object) -> tuple[str, object]:
+        if name in given:
+            return f"option {name!r}", given.pop(name)
+        variable = f"STOKER_{name.upper()}"
+        return variable, _env(variable) or default
+
+    policy = _choice(*pick("policy", "async"), POLICIES)
+    if (_env("STOKER_POLICY") or "").lower() == "off":
+        policy = "off"
+    strict, verify = _switch(*pick("strict", False)), _switch(*pick("verify", False))
+    target = _choice(*pick("target", "inductor"), build_options.TARGETS)
+    if level := _env("STOKER_LOG"):
+        _log.set_level(_choice("STOKER_LOG", level, _LOG_LEVELS))
+    if _env("STOKER_PUBLIC_KEY"):
+        # Ignoring it would let a user believe that unsigned code is refused.
+        raise SettingError("STOKER_PUBLIC_KEY is set, but this release does not check signatures")
+    names = (_env("STOKER_PLATFORM") or "").replace(",", " ").split()
+    return Settings(
+        server=_server(),
+        token=_token(),
+        ca_file=_env("STOKER_CA_FILE"),
+        home=Path(_env("STOKER_HOME") or platformdirs.user_cache_dir("stoker"))
+        .expanduser()
+        .absolute(),
+        max_size=parse_size("STOKER_MAX_SIZE", _env("STOKER_MAX_SIZE") or "10GB"),
+        policy=policy,
+        strict=strict,
+        verify=verify,
+        target=target,
+        platforms=tuple(_choice("STOKER_PLATFORM", name, PLATFORMS) for name in names),
+        build=tuple(build_options.normalise(given, also=_RUNTIME_OPTIONS).items()),
+    )
+
+
+def parse_size(name: str, text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
+    if match:
+        number, unit, binary = match.groups()
+        scale = (1024 if binary else 1000) ** " kmgt".index(unit or " ")
+        if size := int(float(number) * scale):
+            return int(size)
+    raise SettingError(f"{name} is {text!r}; give a size such as 500MB, 10GB or 2GiB")
+
+
+def _env(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def _choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value.lower() not in choices:
+        raise SettingError(f"{name} is {value!r}; the choices are {', '.join(choices)}")
+    return value.lower()
+
+
+def _switch(name: str, value: object) -> bool:
+    return _SWITCHES[_choice(name, str(value), _SWITCHES)]
+
+
+def _token() -> str | None:
+    token = _env("STOKER_TOKEN")
+    if token and not re.fullmatch(r"[!-~]+", token):
+        raise SettingError("STOKER_TOKEN may hold only printable ASCII, without spaces")
+    return token
+
+
+def _server() -> str | None:
+    url = _env("STOKER_SERVER")
+    if url is None:
+        return None
+    url = url if "://" in url else f"http://{url}"
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if "@" in url:
+        raise SettingError("STOKER_SERVER may not hold credentials; use STOKER_TOKEN")
+    if not valid or not re.fullmatch(r"[!-~]+", url):
+        raise SettingError(f"STOKER_SERVER is {url!r}; give a URL such as http://localhost:7311")
+    return url.rstrip("/")

@@ -1,0 +1,1 @@
+"""AOTInductor's generated code, linked to a small runtime of stoker's own."""

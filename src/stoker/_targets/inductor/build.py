@@ -1,0 +1,64 @@
+"""The worker's half: a graph in, a shared library out."""
+
+from collections.abc import Sequence
+
+import torch
+
+from stoker._errors import BuildError
+from stoker._graph import codec, expr, platform
+from stoker._graph.model import Block, Graph, Node, Ref, Tensor
+from stoker._graph.protocol import BuildRequest
+from stoker._targets import Built, symbolic
+from stoker._targets.inductor import generate, source, toolchain
+from stoker._targets.inductor.retrace import Function
+
+_ROOMY_HINT = 8
+
+
+def build(graph: Graph, request: BuildRequest) -> Built:
+    platform.compiler()
+    torch.set_default_dtype(getattr(torch, graph.default_dtype))
+    function, code = _generate_for_any_size(graph, request)
+    library = toolchain.compile_library(code, request.platform)
+    return Built(
+        blobs={"library": library, "manifest": codec.pack(function.manifest())},
+        notes={"source": code.encode()},
+        guards=function.examples.guards(),
+        needs=platform.runtime_needs(library),
+    )
+
+
+def _generate_for_any_size(graph: Graph, request: BuildRequest) -> tuple[Function, str]:
+    """Code made for a size of 0 or 1 tends to serve only that size, so try a larger one first."""
+    roomy = [
+        _ROOMY_HINT + place if lower == 0 and hint < 2 else hint
+        for place, (lower, hint) in enumerate(zip(graph.symbols, request.hints))
+    ]
+    if roomy != list(request.hints):
+        try:
+            function, code = _generate(graph, roomy, request)
+            if expr.hold(function.examples.guards(), request.hints):
+                return function, code
+        except Exception as error:
+            print(f"The graph does not build at sizes {roomy}: {error}")
+    function, code = _generate(graph, request.hints, request)
+    if not expr.hold(function.examples.guards(), request.hints):
+        raise BuildError("the compiler's guards do not hold at the sizes that it was given")
+    return function, code
+
+
+def _generate(graph: Graph, hints: Sequence[int], request: BuildRequest) -> tuple[Function, str]:
+    function = Function(symbolic.Examples(graph, hints))
+    return function, source.assemble(*generate.sources(function, request.platform, {}))
+
+
+def warm_up() -> None:
+    """Pay once, before jobs are forked, for Inductor's lazy imports and pattern tables."""
+    matrix = Tensor("float32", (expr.Sym(0), 16), (16, 1))
+    nodes = (
+        Node("aten.t.default", (Ref(0),)),
+        Node("aten.mm.default", (Ref(0), Ref(1))),
+        Node("aten._softmax.default", (Ref(2), 1, False)),
+    )
+    graph = Graph(codec.VERSION, "float32", (2,), (matrix,), Block(1, nodes, (Ref(3),)), (None,))
+    generate.sources(Function(symbolic.Examples(graph, [8])), platform.host_platforms()[0], {})

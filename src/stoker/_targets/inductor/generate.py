@@ -1,0 +1,195 @@
+"""Driving Inductor from a retraced graph to C++ source. Its private API is used here."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest.mock import patch
+
+import sympy
+import torch
+import torch._inductor.lowering
+from torch._functorch import config as functorch_config
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._inductor import codecache, compile_fx, config, cpu_vec_isa, ir
+from torch._inductor.codegen import cpp, cpp_wrapper_cpu
+from torch._inductor.codegen.cpp_utils import cexpr
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.virtualized import V
+from torch.fx.experimental import _config as shapes_config
+from torchgen.aoti.fallback_ops import inductor_fallback_ops
+
+from stoker._errors import UnsupportedError
+from stoker._fx import interpret, names
+from stoker._graph import ops
+from stoker._targets.inductor import sites
+from stoker._targets.inductor.manifest import Site
+from stoker._targets.inductor.retrace import Function
+
+CONFIG = {
+    "cpp_wrapper": True,
+    "fx_graph_cache": False,
+    "compile_threads": 1,
+    # Random operators that a decomposition makes must use torch's generator too.
+    "fallback_random": True,
+    # Eager rounds to float16 or bfloat16 after every operator.
+    "emulate_precision_casts": True,
+    # It folds `x * 0` and `x + 0`, which loses NaN and the sign of zero.
+    "joint_graph_constant_folding": False,
+    # Sites inside branches carry no token, so they keep their order only if nothing is moved.
+    "reorder_for_locality": False,
+    "reorder_for_peak_memory": False,
+    # Padding would give eager kernels and saved tensors strides that were not traced.
+    "comprehensive_padding": False,
+    # A fixed count sizes reduction buffers, which a client with more threads overruns.
+    "cpp.dynamic_threads": True,
+    # With dynamic threads this only steers how many loop levels are shared out.
+    "cpp.threads": 16,
+}
+_ISAS: dict[str, Callable[[], cpu_vec_isa.VecISA]] = {
+    "x86-64-v3": cpu_vec_isa.VecAVX2,
+    "x86-64-v4": cpu_vec_isa.VecAVX512,
+    "armv8-a": cpu_vec_isa.VecNEON,
+}
+
+
+class _Done(BaseException):
+    """Leaves torch's compile pipeline, with a result, once the part that is needed has run."""
+
+
+def compile_function(function: Function, settings: dict[str, Any]) -> Any:
+    """Decompose and lower the function, and give what Inductor makes of it."""
+    examples = function.examples
+
+    def lower(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        with V.set_real_inputs(inputs), V.set_aot_compilation(True):
+            compiled = compile_fx.compile_fx_forward(
+                module,
+                inputs,
+                num_orig_model_outputs=len(function.fresh),
+                num_example_inputs=len(inputs),
+                compiler_config_extra=compile_fx.create_compiler_config_extra(module),
+                inner_compile=functools.partial(compile_fx.compile_fx_inner, cpp_wrapper=True),
+                is_inference=True,
+            )
+        raise _Done(compiled)
+
+    with (
+        config.patch({**CONFIG, **settings}),
+        functorch_config.patch(enable_autograd_cache=False),
+        shapes_config.patch(backed_size_oblivious=0 in examples.graph.symbols),
+        torch._guards.compile_context(torch._guards.CompileContext(None)),
+        torch._guards.tracing(torch._guards.TracingContext(examples.mode)),
+        torch._dynamo.utils.get_metrics_context(),
+        torch._dispatch.python.enable_python_dispatcher(),
+        V.set_fake_mode(examples.mode),
+        torch.no_grad(),
+    ):
+        try:
+            aot_module_simplified(
+                function,  # type: ignore[arg-type]
+                examples.args,
+                fw_compiler=lower,
+                decompositions=select_decomp_table(),
+                keep_inference_input_mutations=True,
+            )
+        except _Done as done:
+            return done.args[0]
+    raise UnsupportedError("the graph never reached the compiler")
+
+
+def sources(function: Function, platform: str, settings: dict[str, Any]) -> tuple[str, str]:
+    """The C++ of the wrapper and of the kernels."""
+
+    def stop(graph: Any, wrapper: str, kernels: str, *args: Any, **kwargs: Any) -> None:
+        if graph.constants:
+            raise UnsupportedError("a decomposition made a constant tensor")
+        raise _Done((wrapper, kernels))
+
+    with patch.object(codecache.AotCodeCompiler, "compile", stop), _own_runtime(platform):
+        result: tuple[str, str] = compile_function(function, settings)
+    return result
+
+
+@contextlib.contextmanager
+def _own_runtime(platform: str) -> Iterator[None]:
+    # Asking torch for the ISA would run the compiler, and answer for this host.
+    isas = [_ISAS[platform]()] if platform in _ISAS else []
+    wrapper = cpp_wrapper_cpu.CppWrapperCpu
+    with contextlib.ExitStack() as stack:
+        for owner, name, replacement in (
+            (cpu_vec_isa, "valid_vec_isa_list", lambda: isas),
+            (cpu_vec_isa.VecISA, "__bool__", lambda _: True),
+            (cpu_vec_isa.VecAVX512, "__bool__", lambda _: True),
+            (wrapper, "_write_aoti_interface_header", _nothing),
+            (wrapper, "_codegen_aoti_model_class", _nothing),
+            (wrapper, "generate_input_output_runtime_checks", _nothing),
+            (ir.FallbackKernel, "codegen", _fallback),
+            (cpp.CppKernel, "decide_parallel_depth", _parallel_depth),
+        ):
+            stack.enter_context(patch.object(owner, name, replacement))
+        yield
+
+
+def _nothing(_: object) -> None:
+    pass
+
+
+_stock_parallel_depth = cpp.CppKernel.decide_parallel_depth
+_stock_fallback = ir.FallbackKernel.codegen
+
+
+def _parallel_depth(kernel: Any, most: Any, threads: int) -> Any:
+    """Dynamic threads would share out even a loop of eight elements."""
+    may_grow = any(sympy.sympify(size).free_symbols for size in kernel.call_ranges)
+    with config.patch({"cpp.dynamic_threads": may_grow}):
+        return _stock_parallel_depth(kernel, most, threads)
+
+
+def _fallback(kernel: Any, wrapper: Any) -> None:
+    """Sends an operator that has no C entry point to the client, in place of torch's proxy."""
+    op = kernel.op_overload
+    args, kwargs = kernel.unflatten_args(kernel.inputs, kernel.constant_args)
+    leaves = interpret.flatten([args, list(kwargs.values())])
+    if str(op) in inductor_fallback_ops and not any(isinstance(leaf, complex) for leaf in leaves):
+        _stock_fallback(kernel, wrapper)
+        return
+    outputs = interpret.flatten(list(kernel.outputs))
+    picks = tuple(i for i, out in enumerate(outputs) if isinstance(out, ir.MultiOutput))
+    if op is sites.CALL:
+        number, values = args[0], [_value(value) for value in (*args[1], *args[2])]
+    else:
+        number, values = len(sites.table), []
+
+        def place_of(value: Any) -> int | None:
+            if not isinstance(value, ir.IRNode | sympy.Basic | torch.SymInt):
+                return None
+            values.append(_value(value))
+            return len(values) - 1
+
+        name = names.op_name(op)
+        if not ops.is_allowed(name):
+            raise UnsupportedError(f"Inductor needs {name}, which clients do not have")
+        node = sites.templated(name, args, kwargs, place_of)
+        sites.table.append((Site(node, picks, token=False), list))
+    buffers = [outputs[pick].get_name() for pick in picks]
+    own = not any(result.alias_info for result in op._schema.returns)
+    for buffer in buffers:
+        wrapper.writeline(f"AtenTensorHandle {buffer}_handle;")
+    results = ", ".join(f"&{buffer}_handle" for buffer in buffers)
+    wrapper.writeline(
+        f"stoker::call_site({number}, {int(own)}, {{{', '.join(values)}}}, {{{results}}});"
+    )
+    for buffer in buffers:
+        wrapper.writeline(f"RAIIAtenTensorHandle {buffer}({buffer}_handle);")
+    kernel.codegen_unbacked_symbol_defs(wrapper)
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, ir.ShapeAsConstantBuffer):
+        value = value.expr
+    if isinstance(value, ir.IRNode):
+        return f"stoker::tensor({value.codegen_reference()})"
+    expr = value.node.expr if hasattr(value, "node") else sympy.sympify(value)
+    kind = "integer" if expr.is_integer else "real" if isinstance(expr, sympy.Expr) else "truth"
+    return f"stoker::{kind}({cexpr(V.graph.sizevars.simplify(expr) if kind == 'integer' else expr)})"

@@ -1,0 +1,32 @@
+"""What the client must know to call an artifact, as data."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from stoker._graph.model import Arg, Node
+
+
+class Site(Struct, frozen=True):
+    """An operator that native code asks the client to run. Its refs number the values passed."""
+
+    node: Node
+    # Which leaves of the result go back, in order.
+    picks: tuple[int, ...]
+    # Whether an empty tensor goes back first, which orders this call before the next.
+    token: bool
+
+
+class Output(Struct, frozen=True, array_like=True):
+    """Where one of the graph's outputs comes from."""
+
+    kind: Literal["tensor", "item", "input", "literal"]
+    index: int = 0
+    literal: Arg = None
+
+
+class Manifest(Struct, frozen=True):
+    sites: tuple[Site, ...]
+    outputs: tuple[Output, ...]
+    # For each native output, whether eager gives it memory of its own.
+    fresh: tuple[bool, ...]

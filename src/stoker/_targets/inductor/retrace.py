@@ -1,0 +1,118 @@
+"""A Graph as the function that Inductor compiles: decomposed, and with only tensors to return."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from stoker._fx import interpret, names
+from stoker._graph import model, ops
+from stoker._graph.model import Arg, Block, Node, Op, Ref, Tensor
+from stoker._targets import symbolic
+from stoker._targets.inductor import exact, sites
+from stoker._targets.inductor.manifest import Manifest, Output
+from stoker._targets.rewrites import REWRITES
+
+
+class _Lowering(interpret.Lowering):
+    def __init__(self, symbols: Sequence[Any], on_cpu: bool) -> None:
+        self.chain = sites.Chain(symbols)
+        self.on_cpu = on_cpu
+
+    def function(self, node: Node) -> Callable[..., Any]:
+        site = functools.partial(self.chain.call, node)
+        if ops.is_opaque(node.op) or (self.on_cpu and sites.is_random(node.op)):
+            return site
+        function = REWRITES.get(node.op) or super().function(node)
+        if not self.on_cpu or node.op not in ops.tensor_ops():
+            return function
+
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            eager = exact.needs_eager_kernel(node.op, args, kwargs)
+            return (site if eager else function)(*args, **kwargs)
+
+        return choose
+
+    def literal(self, arg: Arg) -> Any:
+        # An operator given as an argument stays a name: the server may not have it.
+        return arg if isinstance(arg, Op) else super().literal(arg)
+
+    def subgraph(self, block: Block) -> Callable[..., Any]:
+        # A branch is traced apart, and many times, so no token may cross its border.
+        def run(*inputs: Any) -> tuple[Any, ...]:
+            lowering = _Lowering(self.chain.symbols, self.on_cpu)
+            return tuple(interpret.Program(block, lowering)(inputs))
+
+        return run
+
+
+class Function(torch.nn.Module):
+    """Takes `examples.args`. Tracing it fills in what the manifest says of the outputs."""
+
+    def __init__(self, examples: symbolic.Examples) -> None:
+        super().__init__()
+        self.examples = examples
+        self.outputs: list[Output] = []
+        self.fresh: list[bool] = []
+
+    def manifest(self) -> Manifest:
+        return Manifest(
+            tuple(site for site, _ in sites.table), tuple(self.outputs), tuple(self.fresh)
+        )
+
+    def forward(self, *args: Any) -> tuple[Any, ...]:
+        graph, symbols = self.examples.graph, args[: len(self.examples.symbols)]
+        sites.table.clear()
+        lowering = _Lowering(symbols, model.device_of(graph) == "cpu")
+        inputs = self.examples.graph_inputs(args)
+        values = interpret.Program(graph.body, lowering)(inputs)
+
+        given = {id(value): place for place, value in enumerate(inputs)}
+        native: dict[int, tuple[int, Any, Tensor | None]] = {}
+        self.outputs = []
+        for arg, value, spec in zip(graph.body.outputs, values, graph.outputs):
+            if not isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
+                literal = names.to_literal(value) if isinstance(arg, Ref) else arg
+                self.outputs.append(Output("literal", literal=literal))
+            elif id(value) in given:
+                self.outputs.append(Output("input", given[id(value)]))
+            else:
+                index = native.setdefault(id(value), (len(native), value, spec))[0]
+                self.outputs.append(Output("tensor" if torch.is_tensor(value) else "item", index))
+
+        everything = [*inputs, *(value for _, value, _ in native.values())]
+        sharers = Counter(_storage(value) for value in everything if torch.is_tensor(value))
+        self.fresh, results = [], []
+        for _, value, spec in native.values():
+            fresh = torch.is_tensor(value) and sharers[_storage(value)] == 1
+            self.fresh.append(fresh)
+            results.append(_as_traced(value, spec, symbols) if fresh and spec else value)
+        self.fresh += [False] * len(lowering.chain.tokens)
+        return (*results, *lowering.chain.tokens)
+
+
+def _storage(tensor: torch.Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def _as_traced(tensor: torch.Tensor, spec: Tensor, symbols: Sequence[Any]) -> torch.Tensor:
+    """A decomposition may change a result's strides, and callers rely on the traced ones."""
+    if None in (*spec.sizes, *spec.strides) or 0 in spec.strides:
+        return tensor
+    strides = [symbolic.size_at(stride, symbols) for stride in spec.strides]
+    if all(
+        statically_known_true(wanted == actual) or statically_known_true(size == 1)
+        for wanted, actual, size in zip(strides, tensor.stride(), tensor.shape)
+    ):
+        return tensor
+    order = sorted(range(len(strides)), key=lambda dim: -_hint(strides[dim]))
+    back = [order.index(dim) for dim in range(len(order))]
+    return tensor.permute(order).clone(memory_format=torch.contiguous_format).permute(back)
+
+
+def _hint(size: Any) -> int:
+    return size if isinstance(size, int) else int(size.node.hint)

@@ -1,0 +1,289 @@
+// The entry point of every artifact: checks the inputs, lets go of the GIL and runs the graph.
+//
+// It uses only Python's stable ABI, declared here, so a build needs no Python headers and one
+// artifact serves every Python version.
+#include <ATen/Parallel.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/SmallVector.h>
+#include <c10/util/accumulate.h>
+
+#include <stdexcept>
+
+#include "abi.h"
+
+#pragma GCC visibility push(default)
+extern "C" {
+typedef struct _object PyObject;
+struct PyMethodDef {
+  const char* name;
+  PyObject* (*function)(PyObject*, PyObject* const*, ssize_t);
+  int flags;
+  const char* doc;
+};
+extern PyObject _Py_NoneStruct;
+void Py_IncRef(PyObject*);
+void Py_DecRef(PyObject*);
+PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject*, PyObject*);
+PyObject* PyList_New(ssize_t);
+ssize_t PyList_Size(PyObject*);
+PyObject* PyList_GetItem(PyObject*, ssize_t);
+int PyList_SetItem(PyObject*, ssize_t, PyObject*);
+char* PyBytes_AsString(PyObject*);
+long long PyLong_AsLongLong(PyObject*);
+double PyFloat_AsDouble(PyObject*);
+PyObject* PyLong_FromLongLong(long long);
+PyObject* PyFloat_FromDouble(double);
+PyObject* PyBool_FromLong(long);
+PyObject* PyUnicode_DecodeUTF8(const char*, ssize_t, const char*);
+PyObject* PyObject_CallFunctionObjArgs(PyObject*, ...);
+int PyObject_IsInstance(PyObject*, PyObject*);
+PyObject* PyErr_Occurred();
+void PyErr_Clear();
+void PyErr_Fetch(PyObject**, PyObject**, PyObject**);
+void PyErr_Restore(PyObject*, PyObject*, PyObject*);
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void*);
+}
+PyObject* THPVariable_Wrap(const at::TensorBase&);
+#pragma GCC visibility pop
+
+namespace {
+
+constexpr int kFastCall = 0x80;
+// The kinds of input in a table; load.py writes it.
+enum Kind : int64_t { kUnused, kTensor, kInt, kFloat, kBool, kFreeInt };
+
+PyObject* tensor_class;
+ssize_t object_header;
+
+// One call in progress on this thread.
+struct Call {
+  PyObject* run_site;
+  void* thread_state = nullptr;
+  PyObject* error[3] = {};
+};
+thread_local Call* current;
+
+struct SiteFailed {};
+
+const at::Tensor& unpack(PyObject* object) {
+  return *reinterpret_cast<at::Tensor*>(reinterpret_cast<char*>(object) + object_header);
+}
+at::Tensor& tensor_of(AtenTensorHandle handle) { return *reinterpret_cast<at::Tensor*>(handle); }
+AtenTensorHandle handle_of(at::Tensor tensor) {
+  return reinterpret_cast<AtenTensorHandle>(new at::Tensor(std::move(tensor)));
+}
+PyObject* none() {
+  Py_IncRef(&_Py_NoneStruct);
+  return &_Py_NoneStruct;
+}
+
+bool has_strides(const at::Tensor& tensor, at::IntArrayRef strides) {
+  auto sizes = tensor.sizes(), actual = tensor.strides();
+  for (size_t dim = 0; dim < sizes.size(); dim++)
+    if (actual[dim] != strides[dim] && sizes[dim] > 1) return tensor.numel() == 0;
+  return true;
+}
+
+// A copy with these strides, or an undefined tensor if they make elements overlap.
+at::Tensor restrided(const at::Tensor& tensor, at::IntArrayRef strides) {
+  at::Tensor copy = at::empty_strided(tensor.sizes(), strides, tensor.options());
+  if (!copy.is_non_overlapping_and_dense()) return {};
+  return copy.copy_(tensor);
+}
+
+void make_own(at::Tensor& tensor) {
+  if (!tensor.has_storage() || (tensor.use_count() == 1 && tensor.storage().use_count() == 1))
+    return;
+  at::Tensor copy = restrided(tensor, tensor.strides());
+  tensor = copy.defined() ? std::move(copy) : tensor.clone();
+}
+
+bool is_plain(const at::Tensor& tensor) {
+  constexpr auto wrappers = c10::DispatchKeySet(
+      {c10::DispatchKey::Python, c10::DispatchKey::Functionalize,
+       c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper});
+  return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+         !tensor.key_set().has_any(wrappers);
+}
+
+// Row: dtype, whether it is written to, storage offset or -1, rank, sizes, strides.
+at::Tensor checked_tensor(PyObject* object, const int64_t*& row) {
+  const int64_t dtype = row[0], written = row[1], offset = row[2], rank = row[3];
+  at::IntArrayRef sizes(row + 4, rank), strides(row + 4 + rank, rank);
+  row += 4 + 2 * rank;
+  if (PyObject_IsInstance(object, tensor_class) != 1) return {};
+  const at::Tensor& tensor = unpack(object);
+  if (!is_plain(tensor) || static_cast<int64_t>(tensor.scalar_type()) != dtype ||
+      tensor.sizes() != sizes || (offset >= 0 && tensor.storage_offset() != offset))
+    return {};
+  if (!tensor.is_conj() && !tensor.is_neg() && !tensor._is_zerotensor() &&
+      has_strides(tensor, strides))
+    return tensor;
+  // An uncompiled forward may save a tensor with other strides than were traced.
+  if (written || offset > 0) return {};
+  if (has_strides(tensor, strides) && !tensor.is_non_overlapping_and_dense() &&
+      !tensor._is_zerotensor()) {
+    int64_t span = 1;
+    for (int64_t dim = 0; dim < rank; dim++) span += (sizes[dim] - 1) * strides[dim];
+    return tensor.as_strided({span}, {1}).resolve_conj().resolve_neg().as_strided(sizes, strides);
+  }
+  return restrided(tensor, strides);
+}
+
+using Tensors = c10::SmallVector<at::Tensor, 16>;
+
+bool read_inputs(PyObject* list, const int64_t*& row, Tensors& inputs) {
+  for (int64_t symbols = *row++; symbols > 0; symbols--)
+    inputs.push_back(at::scalar_tensor(*row++, at::kLong));
+  const int64_t count = *row++;
+  if (PyList_Size(list) != count) return false;
+  for (int64_t place = 0; place < count; place++) {
+    PyObject* object = PyList_GetItem(list, place);
+    switch (*row++) {
+      case kTensor:
+        inputs.push_back(checked_tensor(object, row));
+        if (!inputs.back().defined()) return false;
+        continue;
+      case kInt:
+        if (PyLong_AsLongLong(object) != *row++) return false;
+        break;
+      case kFloat:
+        inputs.push_back(at::scalar_tensor(PyFloat_AsDouble(object), at::kDouble));
+        break;
+      case kBool:
+        inputs.push_back(at::scalar_tensor(PyLong_AsLongLong(object) != 0, at::kBool));
+        break;
+      case kFreeInt:
+        inputs.push_back(at::scalar_tensor(int64_t{PyLong_AsLongLong(object)}, at::kLong));
+        break;
+    }
+    if (PyErr_Occurred()) return false;
+  }
+  return true;
+}
+
+class WithoutGil {
+ public:
+  explicit WithoutGil(Call& call) : call_(call), outer_(current) {
+    current = &call;
+    call.thread_state = PyEval_SaveThread();
+  }
+  // Python ends a daemon thread in here, by unwinding, when the interpreter is shutting down.
+  ~WithoutGil() noexcept(false) {
+    current = outer_;
+    PyEval_RestoreThread(call_.thread_state);
+  }
+
+ private:
+  Call& call_;
+  Call* outer_;
+};
+
+void run_without_gil(Call& call, Tensors& inputs, const int64_t* fresh, Tensors& outputs) {
+  c10::SmallVector<AtenTensorHandle, 16> in, out(outputs.size(), nullptr);
+  for (at::Tensor& input : inputs) in.push_back(handle_of(std::move(input)));
+  WithoutGil released(call);
+  // Gives a new thread the count that torch.set_num_threads chose.
+  at::internal::lazy_init_num_threads();
+  stoker::run_graph(in.data(), out.data());
+  for (size_t place = 0; place < out.size(); place++) {
+    outputs[place] = std::move(tensor_of(out[place]));
+    delete &tensor_of(out[place]);
+  }
+  // The compiler may drop an operator such as `x + 0`, and return its input.
+  for (size_t place = 0; place < out.size(); place++)
+    if (fresh[place]) make_own(outputs[place]);
+}
+
+// run(inputs, table, run_site): the outputs, None if the inputs do not fit, or an error's text.
+PyObject* run(PyObject*, PyObject* const* args, ssize_t) {
+  const int64_t* row = reinterpret_cast<const int64_t*>(PyBytes_AsString(args[1]));
+  Call call{args[2]};
+  try {
+    c10::AutoGradMode no_grad(false);
+    c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    Tensors inputs;
+    if (!read_inputs(args[0], row, inputs)) {
+      PyErr_Clear();
+      return none();
+    }
+    Tensors outputs(*row++);
+    run_without_gil(call, inputs, row, outputs);
+    PyObject* list = PyList_New(outputs.size());
+    for (size_t place = 0; place < outputs.size(); place++)
+      PyList_SetItem(list, place, THPVariable_Wrap(outputs[place]));
+    return list;
+  } catch (const SiteFailed&) {
+    PyErr_Restore(call.error[0], call.error[1], call.error[2]);
+    return nullptr;
+  } catch (const std::exception& error) {
+    const std::string text = error.what();
+    return PyUnicode_DecodeUTF8(text.data(), text.size(), "replace");
+  }
+}
+
+PyObject* to_python(const stoker::Value& value) {
+  switch (value.kind) {
+    case stoker::Value::kTensor:
+      return THPVariable_Wrap(tensor_of(value.tensor));
+    case stoker::Value::kInteger:
+      return PyLong_FromLongLong(value.integer);
+    case stoker::Value::kTruth:
+      return PyBool_FromLong(value.integer);
+    default:
+      return PyFloat_FromDouble(value.real);
+  }
+}
+
+}  // namespace
+
+void stoker::call_site(int64_t site, bool own, std::initializer_list<Value> values,
+                       std::initializer_list<AtenTensorHandle*> results) {
+  Call& call = *current;
+  PyEval_RestoreThread(call.thread_state);
+  PyObject* list = PyList_New(values.size());
+  ssize_t place = 0;
+  for (const Value& value : values) PyList_SetItem(list, place++, to_python(value));
+  PyObject* number = PyLong_FromLongLong(site);
+  PyObject* tensors = PyObject_CallFunctionObjArgs(call.run_site, number, list, nullptr);
+  if (tensors) {
+    place = 0;
+    for (AtenTensorHandle* result : results)
+      *result = handle_of(unpack(PyList_GetItem(tensors, place++)));
+  } else {
+    PyErr_Fetch(&call.error[0], &call.error[1], &call.error[2]);
+  }
+  for (PyObject* object : {tensors, number, list}) Py_DecRef(object);
+  call.thread_state = PyEval_SaveThread();
+  if (!tensors) throw SiteFailed();
+  if (own)
+    for (AtenTensorHandle* result : results) make_own(tensor_of(*result));
+}
+
+void stoker::conform(AtenTensorHandle handle, Sizes sizes, Sizes strides) {
+  at::Tensor& tensor = tensor_of(handle);
+  // A kernel leaves out a result that was not asked for, such as one gradient of three.
+  if (!tensor.defined()) return;
+  if (tensor.sizes() != at::IntArrayRef(sizes)) {
+    if (tensor.numel() == 0 || c10::multiply_integers(sizes) == 0) return;
+    throw std::runtime_error("an operator gave other sizes than its fake kernel declared");
+  }
+  if (tensor.is_conj() || tensor.is_neg()) tensor = tensor.resolve_conj().resolve_neg();
+  if (has_strides(tensor, strides)) return;
+  at::Tensor copy = restrided(tensor, strides);
+  if (!copy.defined())
+    throw std::runtime_error("an operator gave other strides than its fake kernel declared");
+  tensor = std::move(copy);
+}
+
+extern "C" __attribute__((visibility("default"))) PyObject* stoker_entry(PyObject* tensor_type,
+                                                                         ssize_t header) {
+  static PyMethodDef method{"run", run, kFastCall, nullptr};
+  tensor_class = tensor_type;
+  object_header = header;
+  return PyCFunction_NewEx(&method, nullptr, nullptr);
+}

@@ -1,0 +1,1 @@
+"""The job process, and the engine that starts it."""
