@@ -1,6 +1,7 @@
 """Local folders and atomic writes."""
 
 import contextlib
+import functools
 import os
 import stat
 import tempfile
@@ -9,9 +10,15 @@ from pathlib import Path
 from stoker._errors import StokerError
 
 
+@functools.cache
+def _temporary_root() -> Path:
+    # Remembered, because a job points TMPDIR at its own scratch folder.
+    return Path(tempfile.gettempdir())
+
+
 def runtime_dir() -> Path:
     """This user's private folder for sockets, logs, scratch space and precompiled headers."""
-    path = Path(tempfile.gettempdir()) / f"stoker-{os.getuid()}"
+    path = _temporary_root() / f"stoker-{os.getuid()}"
     path.mkdir(mode=0o700, exist_ok=True)
     info = path.lstat()
     if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o077:

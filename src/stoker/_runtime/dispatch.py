@@ -20,8 +20,6 @@ Uncompiled = Callable[[list[Any]], Sequence[Any]]
 class Dispatcher:
     """Takes one list of inputs, as AOTAutograd calls a compiled graph."""
 
-    _boxed_call = True
-
     def __init__(
         self,
         name: str,
@@ -31,6 +29,8 @@ class Dispatcher:
         uncompiled: Uncompiled,
     ) -> None:
         self.name, self.graph, self.constants, self.settings = name, graph, constants, settings
+        # On the instance, because Dynamo's wrappers copy only that.
+        self._boxed_call = True
         self.uncompiled = uncompiled
         self.encoded = codec.pack(graph)
         self.read_symbols = _symbol_reader(graph)

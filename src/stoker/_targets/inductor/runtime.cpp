@@ -10,6 +10,7 @@
 #include <c10/util/SmallVector.h>
 #include <c10/util/accumulate.h>
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "abi.h"
@@ -190,10 +191,12 @@ void run_without_gil(Call& call, Tensors& inputs, const int64_t* fresh, Tensors&
   // Gives a new thread the count that torch.set_num_threads chose.
   at::internal::lazy_init_num_threads();
   stoker::run_graph(in.data(), out.data());
-  for (size_t place = 0; place < out.size(); place++) {
-    outputs[place] = std::move(tensor_of(out[place]));
-    delete &tensor_of(out[place]);
-  }
+  for (size_t place = 0; place < out.size(); place++)
+    if (out[place]) outputs[place] = tensor_of(out[place]);
+  // Outputs that turned out to be equal share one handle.
+  std::sort(out.begin(), out.end());
+  std::for_each(out.begin(), std::unique(out.begin(), out.end()),
+                [](AtenTensorHandle handle) { delete reinterpret_cast<at::Tensor*>(handle); });
   // The compiler may drop an operator such as `x + 0`, and return its input.
   for (size_t place = 0; place < out.size(); place++)
     if (fresh[place]) make_own(outputs[place]);

@@ -1,0 +1,46 @@
+import os
+
+import hypothesis
+import pytest
+import torch
+from support import Server, cli, forget
+
+hypothesis.settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=150,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("quick")
+for name in [name for name in os.environ if name.startswith("STOKER_")]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("server")) as running:
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def home(server, tmp_path, monkeypatch):
+    """Each test is a new client of the one warm server."""
+    monkeypatch.setenv("STOKER_SERVER", server.url)
+    monkeypatch.setenv("STOKER_HOME", str(tmp_path / "home"))
+    torch.manual_seed(0)
+    yield tmp_path / "home"
+    forget()
+
+
+@pytest.fixture
+def embedded(monkeypatch, home):
+    monkeypatch.delenv("STOKER_SERVER")
+    yield
+    assert cli("stop", STOKER_HOME=home).returncode == 0
+
+
+@pytest.fixture
+def warnings_given(caplog):
+    return lambda: [r.getMessage() for r in caplog.records if r.name == "stoker"]

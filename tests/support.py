@@ -1,0 +1,164 @@
+"""Real servers, fresh processes and the check that native code ran."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+
+import httpx
+import torch
+
+import stoker
+from stoker._graph import codec, key, platform, protocol
+from stoker._graph.model import Block, Graph, Node, Ref, Tensor
+from stoker._runtime.registry import registry
+from stoker._runtime.slot import Slot
+
+
+class Server:
+    def __init__(self, home, *args, port=0, **env):
+        self.home = home
+        home.mkdir(exist_ok=True)
+        with open(home / "server.log", "a") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "stoker", "serve", "--port", str(port), *args],
+                env={**os.environ, "STOKER_HOME": str(home), **env},
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        self.url = self.process.stdout.readline().split()[-1]
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self.health()
+
+    def health(self):
+        return self.http.get("/healthz").json()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.process.terminate()
+        self.process.wait()
+        self.process.stdout.close()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+
+
+def forget():
+    """Become as a new process: no traces, no loaded code, no counts and no warnings given."""
+    torch._dynamo.reset()
+    with registry.changed:
+        for entry in registry.entries.values():
+            if isinstance(entry, Slot):
+                entry._wanted.clear()
+                entry._wake.set()
+        registry.entries.clear()
+        registry.counts.clear()
+    stoker._log._warned.clear()
+
+
+def native(function, options=None, **kwargs):
+    """Compiled so that each call runs native code, or else raises."""
+    options = {"policy": "sync", "strict": True, **(options or {})}
+    return torch.compile(function, backend="stoker", options=options, **kwargs)
+
+
+@contextlib.contextmanager
+def only_native_calls():
+    before = stoker.stats()
+    yield
+    after = stoker.stats()
+    assert after.native_calls > before.native_calls, after
+    assert after.eager_calls == before.eager_calls, after
+
+
+def assert_native_equals_eager(function, *calls, **kwargs):
+    compiled = native(function, **kwargs)
+    for args in calls:
+        with only_native_calls():
+            torch.testing.assert_close(compiled(*args), function(*args), equal_nan=True)
+
+
+def assert_same_story(story):
+    """`story(compile)` yields values, which must be the same eagerly and natively."""
+
+    def told(compile):
+        torch.manual_seed(0)
+        return [
+            torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), value)
+            for value in story(compile)
+        ]
+
+    expected = told(lambda function, **_: function)
+    with only_native_calls():
+        torch.testing.assert_close(told(native), expected, equal_nan=True)
+
+
+def assert_as_accurate(actual, eager, exact):
+    """For a whole model: the error against float64 is of the same order as eager's."""
+    error, eager_error = ((t.double() - exact).abs().max().item() for t in (actual, eager))
+    assert error <= 10 * eager_error, (error, eager_error)
+
+
+def start_script(source, **env):
+    preamble = "import json, torch\n"
+    return subprocess.Popen(
+        [sys.executable, "-c", preamble + textwrap.dedent(source)],
+        env={**os.environ, **{name: str(value) for name, value in env.items()}},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, timeout=300):
+    """The JSON on a script's last line."""
+    try:
+        out, errors = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return json.loads(out.splitlines()[-1])
+
+
+def run_script(source, **env):
+    return finish(start_script(source, **env))
+
+
+def cli(*args, **env):
+    return subprocess.run(
+        [sys.executable, "-m", "stoker", *map(str, args)],
+        env={**os.environ, **{name: str(value) for name, value in env.items()}},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
+
+def graph_of(*nodes):
+    """A graph on one vector that returns its last node."""
+    nodes = nodes or (Node("aten.sin.default", (Ref(0),)),)
+    body = Block(1, nodes, (Ref(len(nodes)),))
+    return Graph(codec.VERSION, "float32", (), (Tensor("float32", (4,), (1,)),), body, (None,))
+
+
+def request_for(graph, hints=()):
+    data = graph if isinstance(graph, bytes) else codec.pack(graph)
+    parts = key.local_parts(data, "inductor", {})
+    return protocol.BuildRequest(parts, data, hints, platform.host_platforms()[0])
