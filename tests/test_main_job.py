@@ -37,7 +37,7 @@ SCRIPT = """
 
 
 def test_the_public_names():
-    assert stoker.__all__ == ["Stats", "StokerError", "stats", "wait"]
+    assert stoker.__all__ == ["Stats", "StokerError", "compile", "stats", "wait"]
     assert all(hasattr(stoker, name) for name in stoker.__all__)
 
 
@@ -148,7 +148,11 @@ def test_the_kill_switch_beats_options(monkeypatch, home):
     monkeypatch.setenv("STOKER_POLICY", "off")
     torch.testing.assert_close(native(torch.exp)(torch.zeros(2)), torch.ones(2))
     stats = stoker.stats()
-    assert (stats.eager_calls, stats.failures, stats.graphs[0].reason) == (1, 0, "the policy is off")
+    assert (stats.eager_calls, stats.failures, stats.graphs[0].reason) == (
+        1,
+        0,
+        "the policy is off",
+    )
     assert not stoker.wait() and not home.exists()
 
 

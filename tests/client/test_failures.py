@@ -102,7 +102,9 @@ def test_sync_gives_up_on_a_missing_server(monkeypatch):
 
 @pytest.mark.parametrize("where", ["client", "server"])
 @pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b[:-1] + b"\xff"])
-def test_a_damaged_artifact_is_never_loaded(server, home, tmp_path, monkeypatch, caplog, where, damage):
+def test_a_damaged_artifact_is_never_loaded(
+    server, home, tmp_path, monkeypatch, caplog, where, damage
+):
     native(gain(18))(X)
     [variant] = server.http.get(f"/v1/keys/{stoker.stats().graphs[0].key}").json()["variants"]
     name = variant["blobs"]["library"]

@@ -47,7 +47,9 @@ def test_a_custom_operator_with_text_symbols_and_data_dependent_results():
         tiled, positive = spread(x.sin(), x.shape[0] + 1, TEXT)
         return tiled.cumsum(1) + 1, positive.sum()
 
-    assert_native_equals_eager(use, [torch.randn(3)], [torch.randn(8)], dynamic=True, fullgraph=True)
+    assert_native_equals_eager(
+        use, [torch.randn(3)], [torch.randn(8)], dynamic=True, fullgraph=True
+    )
     with pytest.raises(KeyError, match="abort"):
         native(use, dynamic=True, fullgraph=True)(torch.full((3,), math.nan))
 
@@ -151,7 +153,9 @@ def test_code_around_a_packed_rnn():
         gru = nn.GRU(2, 3)
 
         def encode(x, lengths):
-            states, last = gru(rnn.pack_padded_sequence(x.relu(), lengths, enforce_sorted=False))
+            steps = x.relu()
+            packed = rnn.pack_padded_sequence(steps, lengths, enforce_sorted=False)
+            states, last = gru(packed)
             return rnn.pad_packed_sequence(states)[0].mean(0) + last
 
         run = compile(encode)

@@ -61,12 +61,18 @@ def test_every_layout_gives_eagers_values_and_strides():
     assert_same_story(story)
 
 
-def test_a_sum_built_small_is_built_again_for_a_large_size():
+def test_a_sum_built_small_is_right_at_a_large_size():
     total = native(lambda x: x.sum(), dynamic=True)
     total(torch.ones(8, 9))
     large = torch.full((4096, 8000), 0.1)
     with only_native_calls():
         torch.testing.assert_close(total(large), large.sum())
+    assert (stoker.stats().traces, stoker.stats().builds) == (1, 1)
+
+
+def test_a_guard_on_the_length_of_a_reduction_leads_to_a_second_variant():
+    calls = [[torch.randn(3, n)] for n in (10, 100, 50_000)]
+    assert_native_equals_eager(lambda x: x.log_softmax(1), *calls, dynamic=True)
     assert (stoker.stats().traces, stoker.stats().builds) == (1, 2)
 
 
@@ -138,6 +144,6 @@ def test_an_artifact_traced_without_broadcasting_never_runs_on_inputs_that_broad
         before = stoker.stats().native_calls
         for rows in ((1, 32), (32, 1)):
             # torch refuses these itself, when it traces or in the graph's own check.
-            with pytest.raises(RuntimeError):
+            with pytest.raises((RuntimeError, AssertionError)):
                 run(*pair(*rows))
         assert stoker.stats().native_calls == before

@@ -108,7 +108,10 @@ def test_two_ddp_ranks_swap_at_different_times_and_share_their_builds(server, tm
         Fetch.run = lambda self: release.wait() and fetch(self)
         dist.init_process_group("gloo", os.environ["MEET"], rank=rank, world_size=2)
         torch.manual_seed(0)
-        net = nn.Sequential(nn.Linear(11, 5), nn.Tanh(), nn.Linear(5, 1))
+        class Net(nn.Linear):
+            def forward(self, x):
+                return super().forward(x).tanh()
+        net = Net(11, 5)
         twin = copy.deepcopy(net)
         runs = [(torch.compile(DDP(net), backend="stoker"), net), (DDP(twin), twin)]
         torch.manual_seed(rank)

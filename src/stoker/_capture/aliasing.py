@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 
+from stoker._capture import dynamo, functionalized
 from stoker._errors import describe
 from stoker._fx.encode import addresses_storage
 from stoker._runtime import overlap
@@ -27,54 +27,61 @@ def compile_checked(
     fall_back: Callable[[str], Compiled],
 ) -> Compiled:
     """`fall_back` gives Dynamo's own graph, which is right for any inputs, with a reason."""
-    offsets = False
+    offsets = views = False
 
     def watched(graph: fx.GraphModule, examples: Sequence[Any]) -> Compiled:
-        nonlocal offsets
-        offsets = offsets or addresses_storage(graph)
+        nonlocal offsets, views
+        offsets, views = offsets or addresses_storage(graph), views or _returns_views(graph)
         return forward(graph, examples)
 
-    def trace(graph: fx.GraphModule, examples: Sequence[Any]) -> Compiled:
-        compiler = aot_autograd(
-            fw_compiler=watched, bw_compiler=backward, keep_inference_input_mutations=True
-        )
-        return compiler(graph, examples)
-
-    tensors = [place for place, value in enumerate(inputs) if overlap.is_plain(value)]
-    first = trace(module, inputs)
-    written = _written_inputs(tensors, len(inputs))
-    signature = overlap.signature_reader(tensors, written, offsets)
-    if signature is None:
-        return first
-    traced = signature(inputs)
     retraced: dict[Hashable, Compiled] = {}
     tracing = threading.Lock()
 
     def retrace(args: Sequence[Any]) -> Compiled:
-        if len(retraced) >= MAX_RETRACES:
-            return fall_back(f"its inputs overlap or start in more than {MAX_RETRACES} ways")
         registry.count("traces")
         try:
             with torch._guards.tracing(None):
-                return trace(_plain_copy(module), args)
+                return dynamo.run_aot(_plain_copy(module), args, watched, backward)
         except Exception as error:
-            return fall_back(f"it cannot be traced for overlapping inputs: {describe(error)}")
+            return fall_back(f"it cannot be traced for these inputs' memory: {describe(error)}")
+
+    def compiled_for(args: Sequence[Any], memory: Hashable = None) -> Compiled:
+        # A retrace has no guards of Dynamo's, so it holds for one set of sizes.
+        case = (memory, *(overlap.layout(a) if torch.is_tensor(a) else a for a in args))
+        with tracing:
+            if case not in retraced:
+                if len(retraced) >= MAX_RETRACES:
+                    return fall_back(f"its inputs overlap or lie in more than {MAX_RETRACES} ways")
+                retraced[case] = retrace(args)
+            return retraced[case]
+
+    def without_views(args: Sequence[Any]) -> Compiled | None:
+        run = compiled_for(args)
+        return None if views else run
+
+    if any(map(functionalized.is_wrapped, inputs)):
+        reason = "under functionalize, views and further transforms are not supported"
+        return functionalized.on_plain_copies(without_views, lambda: fall_back(reason))
+
+    first = dynamo.run_aot(module, inputs, watched, backward)
+    tensors = [place for place, value in enumerate(inputs) if overlap.is_plain(value)]
+    signature = overlap.signature_reader(tensors, _written_inputs(tensors, len(inputs)), offsets)
+    if signature is None:
+        return first
+    traced = signature(inputs)
 
     def call(*args: Any) -> Any:
-        found = signature(args)
-        if found == traced:
-            return first(*args)
-        # A retrace has no guards of Dynamo's, so it holds for one set of sizes.
-        case = (found, *(overlap.layout(a)[1:] if torch.is_tensor(a) else a for a in args))
-        run = retraced.get(case)
-        if run is None:
-            with tracing:
-                run = retraced.get(case) or retrace(args)
-                if len(retraced) < MAX_RETRACES:
-                    retraced[case] = run
-        return run(*args)
+        memory = signature(args)
+        return (first if memory == traced else compiled_for(args, memory))(*args)
 
     return call
+
+
+def _returns_views(module: fx.GraphModule) -> bool:
+    nodes = [*module.graph.find_nodes(op="placeholder"), *module.graph.output_node().args[0]]  # type: ignore[misc]
+    values = [node.meta.get("val") for node in nodes if isinstance(node, fx.Node)]
+    storages = [value.untyped_storage()._cdata for value in values if overlap.has_storage(value)]
+    return len(set(storages)) < len(storages)
 
 
 def _written_inputs(tensors: Sequence[int], count: int) -> set[int]:

@@ -1,11 +1,9 @@
 """`torch.compile(model, backend="stoker")`."""
 
 import functools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from stoker import _settings
@@ -28,7 +26,7 @@ def backend(
 ) -> Compiled:
     settings = _settings.read(options, mode)
     registry.count("traces")
-    if reason := why_not_here():
+    if reason := platform.why_not_here():
         return counted(module.forward, "graph", reason, settings.strict)
 
     # These use torch's private API, so they wait for the check of its version.
@@ -51,14 +49,6 @@ def backend(
         backward=functools.partial(compile_graph, " (backward)"),
         fall_back=lambda reason: counted(module.forward, name, reason, settings.strict),
     )
-
-
-def why_not_here() -> str | None:
-    if not platform.torch_is_tested():
-        return f"torch {torch.__version__} is untested; use {' or '.join(platform.TESTED_TORCH)}"
-    if sys.platform != "linux" or not platform.host_platforms():
-        return "stoker builds native code only for Linux on x86-64 and Arm"
-    return None
 
 
 def dispatcher(

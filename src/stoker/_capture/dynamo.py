@@ -2,15 +2,17 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo import convert_frame
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext, TracingContext
+from torch._inductor import config as inductor_config
 
 from stoker._runtime.registry import registry
 
@@ -31,6 +33,25 @@ def frame_name() -> str:
     return str(code.co_name)
 
 
+def run_aot(
+    module: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    forward: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    inference: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
+    """AOTAutograd with no decompositions, so that the uncompiled graph is as fast as eager."""
+    compiler = aot_autograd(
+        fw_compiler=forward,
+        bw_compiler=backward,
+        inference_compiler=inference,
+        keep_inference_input_mutations=True,
+    )
+    # Without this, a random operator whose result is unused is dropped, and the stream shifts.
+    with inductor_config.patch(fallback_random=True):
+        return compiler(module, inputs)
+
+
 def weight_places() -> Sequence[int]:
     context = TracingContext.try_get()
     return context.fw_metadata.static_input_indices if context and context.fw_metadata else ()
@@ -42,19 +63,22 @@ def add_missing_guards(module: torch.fx.GraphModule) -> None:
     if context is None:
         return
     guards = context.guards_context.dynamo_guards
-    enters_autocast = any("_enter_autocast" in str(node.target) for node in module.graph.nodes)
-    dtypes = _autocast_dtypes()
+    autocasts, dtypes = enters_autocast(module), _autocast_dtypes()
 
     def stoker_guards(builder: Any, _: Any) -> None:
         for guard in list(guards):
             if guard.create_fn_name() in ("CONSTANT_MATCH", "EQUALS_MATCH"):
                 _guard_sign_of_zero(builder, guard)
-        if enters_autocast:
+        if autocasts:
             builder.guard_manager.root.add_lambda_guard(
                 lambda _: _autocast_dtypes() == dtypes, [f"autocast dtypes == {dtypes}"], None
             )
 
     install_guard(GlobalStateSource().make_guard(stoker_guards))
+
+
+def enters_autocast(module: torch.fx.GraphModule) -> bool:
+    return any("_enter_autocast" in str(node.target) for node in module.graph.nodes)
 
 
 def _autocast_dtypes() -> tuple[torch.dtype, torch.dtype]:
@@ -89,7 +113,7 @@ def watch_recompile_limit(name: str, strict: bool) -> None:
 
 @functools.cache
 def _observe_limit() -> None:
-    exceeds = convert_frame.exceeds_recompile_limit  # type: ignore[attr-defined]
+    exceeds = convert_frame.exceeds_recompile_limit
 
     def observed(cache_size: Any, compile_id: Any) -> tuple[bool, str]:
         exceeded, limit = exceeds(cache_size, compile_id)
@@ -103,4 +127,4 @@ def _observe_limit() -> None:
             registry.uncompiled(name, reason, strict)
         return exceeded, limit
 
-    convert_frame.exceeds_recompile_limit = observed  # type: ignore[attr-defined]
+    convert_frame.exceeds_recompile_limit = observed

@@ -8,7 +8,7 @@ import os
 import select
 import signal
 import socket
-
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -52,6 +52,20 @@ def serve(
     typer.echo(f"stoker is serving on http://{shown}:{port}")
     store = Store(settings.home, settings.max_size)
     server.serve(listener, store, jobs or server.default_jobs(), timeout)
+
+
+@app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
+def run(
+    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python script.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="The script's arguments.")] = None,
+) -> None:
+    """Run a script and wait for all of its builds, to warm STOKER_HOME.
+
+    Exits with the script's status if that is not 0, and with 1 if a graph stays uncompiled.
+    """
+    from stoker._cli import warming
+
+    raise typer.Exit(warming.run(script, arguments or []))
 
 
 @app.command()

@@ -67,7 +67,7 @@ class _Encoder:
 
     def graph(self, weights: Collection[int]) -> Graph:
         placeholders = self.module.graph.find_nodes(op="placeholder")
-        examples = [node.meta.get("val") for node in placeholders]
+        examples = [None if _is_token(node) else node.meta.get("val") for node in placeholders]
         self.number_symbols(examples)
         inputs = [
             self.input(example, "weight" if place in weights else "argument")
@@ -197,11 +197,26 @@ class _Encoder:
                     op,
                     tuple(map(arg, args)),
                     {name: arg(value) for name, value in node.kwargs.items()},
-                    self.result(node.meta.get("val")) if ops.is_opaque(op) else None,
+                    self.result(_example(node)) if ops.is_opaque(op) else None,
                 )
             )
             places[node] = len(inputs) + len(nodes) - 1
         return Block(len(inputs), tuple(nodes), tuple(map(arg, _outputs(module))))
+
+
+def _example(node: fx.Node) -> Any:
+    """What the node gave in the trace. The partitioner leaves that off the wrappers it adds."""
+    if "val" in node.meta:
+        return node.meta["val"]
+    items: dict[Any, Any] = {
+        user.args[1]: _example(user) for user in node.users if user.target is operator.getitem
+    }
+    return [items.get(place) for place in range(max(items) + 1)] if items else None
+
+
+def _is_token(node: fx.Node) -> bool:
+    """An input that only orders side effects. It is traced as a tensor, and given as None."""
+    return "Token" in type(node.meta.get("desc")).__name__
 
 
 def _outputs(module: fx.GraphModule) -> Sequence[Any]:

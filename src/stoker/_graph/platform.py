@@ -73,6 +73,15 @@ def torch_is_tested() -> bool:
     return re.split("[+@]", torch_build())[0] in TESTED_TORCH
 
 
+def why_not_here() -> str | None:
+    """Why this process can have no native code at all."""
+    if not torch_is_tested():
+        return f"torch {torch_build()} is untested; use {' or '.join(TESTED_TORCH)}"
+    if sys.platform != "linux" or not host_platforms():
+        return "stoker builds native code only for Linux on x86-64 and Arm"
+    return None
+
+
 def runtime_needs(library: bytes) -> tuple[str, ...]:
     """The C and C++ runtime versions that a shared library links against."""
     return tuple(sorted({tag.decode() for tag in _VERSION_TAG.findall(library)}))

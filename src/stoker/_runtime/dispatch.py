@@ -33,7 +33,7 @@ class Dispatcher:
         self._boxed_call = True
         self.uncompiled = uncompiled
         self.encoded = codec.pack(graph)
-        self.read_symbols = _symbol_reader(graph)
+        self.read_symbols = symbol_reader(graph)
         self.unverified = verify.CALLS if settings.verify else 0
         # Found at the first call, which gives the sizes to build for.
         self.slot: Slot | None = None
@@ -41,7 +41,7 @@ class Dispatcher:
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         if self.constants:
             args += self.constants
-        slot = self.slot or self._bind(args)
+        slot = self.slot or self.bind(args)
         symbols = self.read_symbols(args)
         run = slot.routes.get(symbols) or slot.route(symbols)
         if run is not None:
@@ -61,7 +61,7 @@ class Dispatcher:
             return self._after_error(slot, failure, args)
         return self._eager(slot, args)
 
-    def _bind(self, args: list[Any]) -> Slot:
+    def bind(self, args: list[Any]) -> Slot:
         forking.install()
         gpu = ""
         if model.device_of(self.graph) == "cuda":
@@ -96,7 +96,7 @@ class Dispatcher:
         return results
 
 
-def _symbol_reader(graph: Graph) -> Callable[[list[Any]], Symbols]:
+def symbol_reader(graph: Graph) -> Callable[[list[Any]], Symbols]:
     found = model.symbol_sources(graph)
     sources = [found[symbol] for symbol in range(len(graph.symbols))]
     if not sources:

@@ -1,11 +1,15 @@
 """What a trace assumes of its inputs' memory, and Dynamo does not guard."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
 _storage_of = torch._C._storage_address  # type: ignore[attr-defined]
+
+
+class Mismatch(Exception):
+    """The inputs share memory in another way than was traced. Nothing has been run yet."""
 
 
 def signature_reader(
@@ -38,9 +42,9 @@ def layout(tensor: torch.Tensor) -> tuple[Hashable, ...]:
     return tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
 
 
+def has_storage(value: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and torch._C._has_storage(value)
+
+
 def is_plain(value: object) -> bool:
-    return (
-        type(value) in (torch.Tensor, torch.nn.Parameter)
-        and isinstance(value, torch.Tensor)
-        and torch._C._has_storage(value)
-    )
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and has_storage(value)

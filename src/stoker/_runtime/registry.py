@@ -29,6 +29,10 @@ class Entry:
     def state(self) -> State:
         return "eager"
 
+    @property
+    def listed(self) -> bool:
+        return True
+
     def refuse(self) -> StokerError:
         return StokerError(f"{self.name} would stay uncompiled, and strict is on: {self.reason}")
 
@@ -94,7 +98,7 @@ def stats() -> Stats:
         return Stats(
             native_calls=sum(entry.native_calls for entry in entries),
             eager_calls=sum(entry.eager_calls for entry in entries),
-            graphs=tuple(GraphStats(e.key, e.name, e.state, e.reason) for e in entries),
+            graphs=tuple(GraphStats(e.key, e.name, e.state, e.reason) for e in entries if e.listed),
             **{name: registry.counts[name] for name in _COUNTERS},
         )
 

@@ -53,7 +53,9 @@ class Slot(Entry):
         self._wake = threading.Event()
 
     @classmethod
-    def shared(cls, name: str, graph: Graph, encoded: bytes, settings: Settings, gpu: str) -> "Slot":
+    def shared(
+        cls, name: str, graph: Graph, encoded: bytes, settings: Settings, gpu: str
+    ) -> "Slot":
         """Equal graphs share one slot, however often they are traced."""
         parts = key.local_parts(encoded, settings.target, dict(settings.build), gpu)
         with registry.changed:
@@ -69,7 +71,7 @@ class Slot(Entry):
             return "eager" if self._backing_off else "pending"
         return "eager" if self.reason else "native" if self._loaded else "pending"
 
-    def route(self, symbols: Symbols) -> Run | None:
+    def route(self, symbols: Symbols, wait: bool = True) -> Run | None:
         """Native code for sizes that `routes` lacks. If there is none yet, ask for it."""
         with registry.changed:
             if self._set_aside:
@@ -78,7 +80,7 @@ class Slot(Entry):
             if (symbols, None) not in self._wanted and symbols not in self._refused:
                 run = run or self._find(symbols)
             self._start()
-            if run is None and self.settings.policy == "sync":
+            if run is None and wait and self.settings.policy == "sync":
                 registry.changed.wait_for(lambda: self.state != "pending")
                 run = self._from_loaded(symbols)
             registry.changed.notify_all()

@@ -1,9 +1,11 @@
 """Operators that a compiler would get subtly wrong, spelled so that it matches eager."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 Function = Callable[..., Any]
@@ -35,12 +37,33 @@ def _assert_scalar(condition: Any, message: str) -> None:
         aten._assert_scalar.default(condition, message)
 
 
+def _accumulated_in_float64(op: Function) -> Function:
+    """Generated code adds float32 up in long runs, which drifts further than eager's tree of sums.
+    It also picks its method by the size, which would cost a variant."""
+
+    def summed(tensor: torch.Tensor, *args: Any, dtype: torch.dtype | None = None) -> Any:
+        dims = (args[0] if args else None) or range(tensor.dim())
+        terms = math.prod(tensor.shape[dim] for dim in dims) if tensor.dim() else 1
+        single = tensor.dtype == torch.float32 and dtype in (None, torch.float32)
+        if not single or statically_known_true(terms <= _SHORT_SUM):
+            return op(tensor, *args, dtype=dtype)
+        return op(tensor.double(), *args).float()
+
+    return summed
+
+
+_SHORT_SUM = 32
+_SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+_INDEXED = (
+    *(aten.index_select.default, aten.index_add.default, aten.index_copy.default),
+    *(aten.gather.default, aten.index_reduce.default, aten.scatter_add.default),
+    *(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce),
+    aten.scatter_reduce.two,
+)
 REWRITES: dict[str, Function] = {
     "aten.embedding.default": _embedding,
-    "aten.index_select.default": _indexed(aten.index_select.default),
-    "aten.gather.default": _indexed(aten.gather.default),
-    "aten.index_add.default": _indexed(aten.index_add.default),
-    "aten.index_copy.default": _indexed(aten.index_copy.default),
+    **{str(op): _indexed(op) for op in _INDEXED},
+    **{str(op): _accumulated_in_float64(op) for op in _SUMS},
     "aten._assert_scalar.default": _assert_scalar,
     # A decomposition may give other strides than the operator it replaces.
     "aten.view.default": aten.reshape.default,

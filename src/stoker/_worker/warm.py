@@ -6,6 +6,8 @@ import traceback
 from stoker._paths import runtime_dir
 
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(runtime_dir() / "inductor")
+# Asking for a GPU in the usual way would make the parent unfit to fork.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 try:
     import torch
 

@@ -18,11 +18,34 @@ _ROOMY_HINT = 8
 def build(graph: Graph, request: BuildRequest) -> Built:
     platform.compiler()
     torch.set_default_dtype(getattr(torch, graph.default_dtype))
+    if request.parts.gpu:
+        _check_gpu(request.parts.gpu)
+        return build_with_stock_runtime(graph, request)
     function, code = _generate_for_any_size(graph, request)
     library = toolchain.compile_library(code, request.platform)
     return Built(
         blobs={"library": library, "manifest": codec.pack(function.manifest())},
         notes={"source": code.encode()},
+        guards=function.examples.guards(),
+        needs=platform.runtime_needs(library),
+    )
+
+
+def _check_gpu(wanted: str) -> None:
+    for device in range(torch.cuda.device_count()):
+        if "sm_{}{}".format(*torch.cuda.get_device_capability(device)) == wanted:
+            torch.cuda.set_device(device)
+            return
+    raise BuildError(f"a CUDA graph needs a worker with a GPU of capability {wanted}")
+
+
+def build_with_stock_runtime(graph: Graph, request: BuildRequest) -> Built:
+    """stoker's own runtime has no streams or kernel images, so a GPU gets AOTInductor's."""
+    function = Function(symbolic.Examples(graph, request.hints))
+    library = generate.stock_library(function, request.platform)
+    return Built(
+        blobs={"stock library": library, "manifest": codec.pack(function.manifest())},
+        notes={},
         guards=function.examples.guards(),
         needs=platform.runtime_needs(library),
     )

@@ -3,12 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import sympy
 import torch
 import torch._inductor.lowering
+from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._inductor import codecache, compile_fx, config, cpu_vec_isa, ir
@@ -61,7 +63,8 @@ def compile_function(function: Function, settings: dict[str, Any]) -> Any:
     """Decompose and lower the function, and give what Inductor makes of it."""
     examples = function.examples
 
-    def lower(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    def lower(gm: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+        module, inputs = gm, example_inputs
         with V.set_real_inputs(inputs), V.set_aot_compilation(True):
             compiled = compile_fx.compile_fx_forward(
                 module,
@@ -77,11 +80,11 @@ def compile_function(function: Function, settings: dict[str, Any]) -> Any:
     with (
         config.patch({**CONFIG, **settings}),
         functorch_config.patch(enable_autograd_cache=False),
-        shapes_config.patch(backed_size_oblivious=0 in examples.graph.symbols),
+        patch.object(shapes_config, "backed_size_oblivious", 0 in examples.graph.symbols),
         torch._guards.compile_context(torch._guards.CompileContext(None)),
         torch._guards.tracing(torch._guards.TracingContext(examples.mode)),
         torch._dynamo.utils.get_metrics_context(),
-        torch._dispatch.python.enable_python_dispatcher(),
+        enable_python_dispatcher(),
         V.set_fake_mode(examples.mode),
         torch.no_grad(),
     ):
@@ -111,13 +114,31 @@ def sources(function: Function, platform: str, settings: dict[str, Any]) -> tupl
     return result
 
 
+def stock_library(function: Function, platform: str) -> bytes:
+    """A shared library that AOTInductor has compiled and linked by itself."""
+    compile_all = codecache.AotCodeCompiler.compile
+
+    def self_contained(graph: Any, wrapper: str, kernels: str, proxied: Any, **kwargs: Any) -> Any:
+        if proxied:
+            raise UnsupportedError("on a GPU, every operator needs a C entry point in torch")
+        return compile_all(graph, wrapper, kernels, proxied, **kwargs)
+
+    settings = {
+        "cpp.march": platform,
+        "aot_inductor.embed_kernel_binary": True,
+        "aot_inductor.enable_line_tables": False,
+    }
+    with patch.object(codecache.AotCodeCompiler, "compile", self_contained):
+        return Path(compile_function(function, settings).filename).read_bytes()
+
+
 @contextlib.contextmanager
 def _own_runtime(platform: str) -> Iterator[None]:
     # Asking torch for the ISA would run the compiler, and answer for this host.
     isas = [_ISAS[platform]()] if platform in _ISAS else []
     wrapper = cpp_wrapper_cpu.CppWrapperCpu
     with contextlib.ExitStack() as stack:
-        for owner, name, replacement in (
+        changes: tuple[tuple[object, str, object], ...] = (
             (cpu_vec_isa, "valid_vec_isa_list", lambda: isas),
             (cpu_vec_isa.VecISA, "__bool__", lambda _: True),
             (cpu_vec_isa.VecAVX512, "__bool__", lambda _: True),
@@ -126,7 +147,8 @@ def _own_runtime(platform: str) -> Iterator[None]:
             (wrapper, "generate_input_output_runtime_checks", _nothing),
             (ir.FallbackKernel, "codegen", _fallback),
             (cpp.CppKernel, "decide_parallel_depth", _parallel_depth),
-        ):
+        )
+        for owner, name, replacement in changes:
             stack.enter_context(patch.object(owner, name, replacement))
         yield
 
@@ -192,4 +214,6 @@ def _value(value: Any) -> str:
         return f"stoker::tensor({value.codegen_reference()})"
     expr = value.node.expr if hasattr(value, "node") else sympy.sympify(value)
     kind = "integer" if expr.is_integer else "real" if isinstance(expr, sympy.Expr) else "truth"
-    return f"stoker::{kind}({cexpr(V.graph.sizevars.simplify(expr) if kind == 'integer' else expr)})"
+    return (
+        f"stoker::{kind}({cexpr(V.graph.sizevars.simplify(expr) if kind == 'integer' else expr)})"
+    )

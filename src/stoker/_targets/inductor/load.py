@@ -16,7 +16,8 @@ from stoker._graph.expr import evaluate
 from stoker._graph.key import digest
 from stoker._graph.model import Graph, Int, Tensor
 from stoker._targets import Artifact, NativeError, Run
-from stoker._targets.inductor.manifest import Manifest, Site
+from stoker._targets.inductor import stock
+from stoker._targets.inductor.manifest import Manifest, Site, arranger
 
 # The kinds of input, as runtime.cpp numbers them.
 _TENSOR, _INT = 1, 2
@@ -28,6 +29,8 @@ _uses: Counter[int] = Counter()
 
 def load(graph: Graph, blobs: Mapping[str, bytes]) -> Artifact:
     manifest = codec.unpack(blobs["manifest"], Manifest, "manifest")
+    if "stock library" in blobs:
+        return stock.load(graph, manifest, memory_file(blobs["stock library"]))
     entry = open_library(blobs["library"]).stoker_entry
     entry.argtypes, entry.restype = (ctypes.py_object, ctypes.c_ssize_t), ctypes.py_object
     native = entry(torch.Tensor, object.__basicsize__)
@@ -72,28 +75,6 @@ def open_library(library: bytes) -> ctypes.PyDLL:
     if name not in _libraries:
         _libraries[name] = ctypes.PyDLL(memory_file(library))
     return _libraries[name]
-
-
-def arranger(manifest: Manifest) -> Callable[[list[Any], list[Any]], list[Any]] | None:
-    """Makes the graph's outputs from the native ones. None where they are the same."""
-    outputs = manifest.outputs
-    if all(out.kind == "tensor" and out.index == place for place, out in enumerate(outputs)):
-        return None
-    plan = [(out.kind, out.index, interpret.reader(out.literal)(())) for out in outputs]
-
-    def arrange(args: list[Any], results: list[Any]) -> list[Any]:
-        return [
-            results[index]
-            if kind == "tensor"
-            else args[index]
-            if kind == "input"
-            else results[index].item()
-            if kind == "item"
-            else literal
-            for kind, index, literal in plan
-        ]
-
-    return arrange
 
 
 def _rows(graph: Graph) -> Iterator[Any]:

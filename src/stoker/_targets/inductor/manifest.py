@@ -1,9 +1,11 @@
 """What the client must know to call an artifact, as data."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 from msgspec import Struct
 
+from stoker._fx import interpret
 from stoker._graph.model import Arg, Node
 
 
@@ -30,3 +32,25 @@ class Manifest(Struct, frozen=True):
     outputs: tuple[Output, ...]
     # For each native output, whether eager gives it memory of its own.
     fresh: tuple[bool, ...]
+
+
+def arranger(manifest: Manifest) -> Callable[[list[Any], list[Any]], list[Any]] | None:
+    """Makes the graph's outputs from the native ones. None where they are the same."""
+    outputs = manifest.outputs
+    if outputs == tuple(Output("tensor", place) for place in range(len(manifest.fresh))):
+        return None
+    plan = [(out.kind, out.index, interpret.reader(out.literal)(())) for out in outputs]
+
+    def arrange(args: list[Any], results: list[Any]) -> list[Any]:
+        return [
+            results[index]
+            if kind == "tensor"
+            else args[index]
+            if kind == "input"
+            else results[index].item()
+            if kind == "item"
+            else literal
+            for kind, index, literal in plan
+        ]
+
+    return arrange

@@ -8,7 +8,8 @@ _KERNEL = re.compile(r'^extern "C"\s+void\s+(\w+)\(', re.MULTILINE)
 _MAY_THROW = re.compile(r"TORCH_CHECK|\bthrow\b|_integral\(|\bmod\(|remainder")
 _SHARED_WORK = re.compile(r"\s*#pragma omp (for|single)\b(?:.*collapse\((\d+)\))?")
 _LAYOUT_CHECK = re.compile(
-    r"if \(_check_aoti_runtime_check_inputs_env\(\)\) \{ assert_size_stride\((.*), (\"[^\"]*\")\); \}"
+    r"if \(_check_aoti_runtime_check_inputs_env\(\)\) "
+    r"\{ assert_size_stride\((.*), (\"[^\"]*\")\); \}"
 )
 
 
@@ -92,4 +93,6 @@ def _as_model(wrapper: str) -> str:
     body = re.sub(r"^.*(__check_inputs_outputs|this->kernels_).*\n", "", match[1], flags=re.M)
     cached = re.findall(r"^CACHE_TORCH_.*$", wrapper, re.MULTILINE)
     # It only makes calls, and optimising so long a function would take most of the build.
-    return "\n".join((*cached, f'__attribute__((optimize("O0"))) void stoker::Model::run_impl{body}'))
+    return "\n".join(
+        (*cached, f'__attribute__((optimize("O0"))) void stoker::Model::run_impl{body}')
+    )

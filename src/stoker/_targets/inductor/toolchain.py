@@ -50,7 +50,10 @@ def prepare(platform: str) -> Path:
     identity = repr((_run("--version"), torch_build(), _flags(platform), sources))
     kit = runtime_dir() / "toolchain" / digest(identity.encode())[:16]
     kit.mkdir(parents=True, exist_ok=True)
-    products = {"prelude.h.gch": ("-x", "c++-header", "prelude.h"), "runtime.o": ("-c", "runtime.cpp")}
+    products = {
+        "prelude.h.gch": ("-x", "c++-header", "prelude.h"),
+        "runtime.o": ("-c", "runtime.cpp"),
+    }
     # A lock for each product lets two jobs that start together make one each.
     for wait in (0, -1):
         for product, arguments in products.items():

@@ -1,0 +1,161 @@
+"""Print the tables of docs/performance.md."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.harness import Lab, laboratory, median, spread, table
+from benchmarks.models import SUITE
+
+
+def start(lab: Lab, options: argparse.Namespace) -> None:
+    """Start-up, through the backend and through stoker.compile."""
+    backend, background = [], []
+    for name in options.model or (
+        *SUITE,
+        "plain module",
+        "distilgpt2 generate",
+        "SmolLM2 generate",
+    ):
+        runs: dict[str, list[dict[str, float]]] = {}
+
+        def probe(
+            label: str, contender: str, name: str = name, runs: dict = runs, **env: str
+        ) -> None:
+            runs.setdefault(label, []).append(lab.probe("start", name, contender, **env))
+
+        # These two take minutes, so they are run once.
+        cache = {"TORCHINDUCTOR_CACHE_DIR": lab.fresh()}
+        probe("stock cold", "stock", **cache)
+        try:
+            for label in ("fill", "precompile"):
+                probe(label, "stock", **cache, TORCH_CACHING_PRECOMPILE="1")
+        except RuntimeError:
+            runs["precompile"] = []
+        for _ in range(1 if "generate" in name else options.repeats):
+            probe("eager", "eager")
+            probe("stock warm", "stock", **cache)
+            if name in SUITE:
+                probe("aot_eager", "aot_eager")
+                lab.empty_the_server()
+                home = lab.fresh()
+                probe("cold", "backend", STOKER_HOME=home)
+                probe("warm", "backend", STOKER_HOME=home)
+                probe("hit", "backend")
+                assert runs["cold"][-1]["builds"] and not runs["hit"][-1]["builds"]
+            lab.empty_the_server()
+            home = lab.fresh()
+            probe("background cold", "stoker.compile", STOKER_HOME=home)
+            probe("background warm", "stoker.compile", STOKER_HOME=home)
+            assert not runs["background warm"][-1]["traces"]
+        background.append(_background_row(name, runs))
+        if name in SUITE:
+            backend.append(_backend_row(name, runs))
+    if backend:
+        table('Start-up of backend="stoker", in seconds', backend)
+    table("Start-up of stoker.compile, in seconds", background)
+
+
+def _ratio(runs: dict, ours: str, theirs: str, figure: str = "first") -> str:
+    return f"{median(runs[ours], figure) / median(runs[theirs], figure):.2f}x"
+
+
+def _backend_row(name: str, runs: dict) -> dict[str, str]:
+    cold = runs["cold"][0]
+    return {
+        "model": name,
+        "`aot_eager` first answer": spread(runs["aot_eager"], "first"),
+        "cold": f"{spread(runs['cold'], 'first')}, {_ratio(runs, 'cold', 'aot_eager')}",
+        "warm": f"{spread(runs['warm'], 'first')}, {_ratio(runs, 'warm', 'aot_eager')}",
+        "native after a server hit": spread(runs["hit"], "after first", 3),
+        "cold until native, over stock cold": (
+            f"{spread(runs['cold'], 'native', 1)}, {_ratio(runs, 'cold', 'stock cold', 'native')}"
+        ),
+        "sent, of the weights": f"{cold['sent']:,} B, {cold['sent'] / cold['weights']:.4%}",
+        "peak memory over stock cold, warm": ", ".join(
+            _ratio(runs, state, f"stock {state}", "memory") for state in ("cold", "warm")
+        ),
+    }
+
+
+def _background_row(name: str, runs: dict) -> dict[str, str]:
+    beyond = median(runs["background cold"], "first") - median(runs["eager"], "first")
+    return {
+        "model": name,
+        "eager first call": spread(runs["eager"], "first"),
+        "cold first answer": f"{spread(runs['background cold'], 'first')}, {beyond:+.2f}",
+        "warm until native": spread(runs["background warm"], "native"),
+        "over stock warm": _ratio(runs, "background warm", "stock warm", "native"),
+        "stock cold": spread(runs["stock cold"], "first", 1),
+        "stock warm": spread(runs["stock warm"], "first", 1),
+        "stock precompile": spread(runs["precompile"], "first", 1)
+        if runs["precompile"]
+        else "fails",
+    }
+
+
+def ragged(lab: Lab, options: argparse.Namespace) -> None:
+    """500 requests of many sizes from cold, on one thread. Also draws the plot."""
+    from matplotlib.figure import Figure
+
+    lab.empty_the_server()
+    spans = {"eager": 0, "stock": 0, "stoker.compile": 100}
+    timings = {name: lab.probe("ragged", name, span) for name, span in spans.items()}
+    slowest = {name: max(seconds for _, seconds in found) for name, found in timings.items()}
+    row = {name: f"{seconds:.3f}" for name, seconds in slowest.items()}
+    beyond = f"{slowest['stoker.compile'] - slowest['eager']:+.3f}"
+    table("Slowest of 500 ragged MiniLM requests, in seconds", [row | {"beyond eager": beyond}])
+
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for name, label, colour in (
+        ("stock", "torch.compile", "#999"),
+        ("stoker.compile",) * 2 + ("#d9480f",),
+    ):
+        axes.plot(
+            [s * 1000 for _, s in timings[name]], ".", color=colour, label=label, markersize=5
+        )
+    axes.set(yscale="log", xlabel="request, in order from a cold start", ylabel="latency (ms)")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(options.plot, dpi=110)
+
+
+def steady(lab: Lab, options: argparse.Namespace) -> None:
+    """Latency once everything is compiled."""
+    contenders, rows = ["eager", "stock", "backend", "stoker.compile"], []
+    for name in options.model or SUITE:
+        for threads in (1, 2):
+            times = lab.probe("steady", name, threads, contenders)
+            row = {"model": name, "threads": str(threads), **_quartiles(times)}
+            row["backend over stock"] = f"{times['backend'][1] / times['stock'][1]:.2f}x"
+            rows.append(row)
+    table("Steady latency, in milliseconds", rows)
+
+
+def training(lab: Lab, options: argparse.Namespace) -> None:
+    """A fine-tuning step."""
+    table("A training step of MiniLM, in milliseconds", [_quartiles(lab.probe("training"))])
+
+
+def _quartiles(times: dict[str, list[float]]) -> dict[str, str]:
+    """The median, and half the distance between the quartiles."""
+    return {name: f"{mid:.1f} ±{(high - low) / 2:.1f}" for name, (low, mid, high) in times.items()}
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (start, ragged, steady, training)}
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
+    parser.add_argument("--model", action="append", help="only this row, such as 'ResNet-50'")
+    parser.add_argument("--repeats", type=int, default=3, help="fresh processes for each figure")
+    parser.add_argument("--plot", type=Path, default=Path("docs/latency.png"))
+    options = parser.parse_args()
+    if unknown := set(options.parts) - parts.keys():
+        parser.error(f"unknown part {unknown.pop()!r}; the choices are {', '.join(parts)}")
+    with laboratory() as lab:
+        for name in options.parts or parts:
+            parts[name](lab, options)
+
+
+if __name__ == "__main__":
+    main()

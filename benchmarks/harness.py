@@ -1,0 +1,75 @@
+"""Fresh processes, a real server, and tables."""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+
+class Lab:
+    """A scratch folder, and a server that is warm but whose store starts empty."""
+
+    def __init__(self, folder: Path, url: str) -> None:
+        self.folder, self.url = folder, url
+
+    def fresh(self) -> str:
+        return tempfile.mkdtemp(dir=self.folder)
+
+    def empty_the_server(self) -> None:
+        for record in self.folder.glob("server/store/keys/*/*"):
+            record.unlink()
+
+    def probe(self, function: str, *args: object, **env: str) -> Any:
+        """The result of a function of benchmarks.probes, in a new process. Its stores and torch's
+        caches are empty unless `env` names used ones."""
+        defaults = {"STOKER_HOME": self.fresh(), "TORCHINDUCTOR_CACHE_DIR": self.fresh()}
+        done = subprocess.run(
+            [sys.executable, "-m", "benchmarks.probes", function, json.dumps(args)],
+            env={**os.environ, "STOKER_SERVER": self.url, **defaults, **env},
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode:
+            raise RuntimeError(f"{function}{args} failed:\n{done.stderr[-3000:]}")
+        return json.loads(done.stdout.splitlines()[-1])
+
+
+@contextlib.contextmanager
+def laboratory() -> Iterator[Lab]:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        subprocess.Popen(
+            [sys.executable, "-m", "stoker", "serve", "--port", "0"],
+            env={**os.environ, "STOKER_HOME": f"{name}/server"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+        ) as server,
+    ):
+        try:
+            lab = Lab(Path(name), server.stdout.readline().split()[-1])
+            lab.probe("warm_the_compilers")
+            yield lab
+        finally:
+            server.terminate()
+
+
+def median(runs: Sequence[dict[str, float]], name: str) -> float:
+    return statistics.median(run[name] for run in runs)
+
+
+def spread(runs: Sequence[dict[str, float]], name: str, digits: int = 2) -> str:
+    """The median, with the least and the most."""
+    values, text = [run[name] for run in runs], f"{median(runs, name):.{digits}f}"
+    return f"{text} ({min(values):.{digits}f}-{max(values):.{digits}f})" if runs[1:] else text
+
+
+def table(title: str, rows: Sequence[dict[str, str]]) -> None:
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+    print(f"\n{title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)

@@ -1,0 +1,158 @@
+"""What is measured, each in a process of its own: python -m benchmarks.probes FUNCTION ARGS."""
+
+import copy
+import functools
+import json
+import random
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from benchmarks import models
+
+clock = time.perf_counter
+
+
+def compiler(contender: str, dynamic: bool | None = None) -> Callable[..., Any]:
+    def background(model: Any, **arguments: Any) -> Any:
+        import stoker
+
+        return stoker.compile(model, **arguments)
+
+    compile = {
+        "eager": lambda model, **_: model,
+        "aot_eager": functools.partial(torch.compile, backend="aot_eager"),
+        "stock": torch.compile,
+        "stock freezing": functools.partial(torch.compile, options={"freezing": True}),
+        "backend": functools.partial(torch.compile, backend="stoker"),
+        "stoker.compile": background,
+        "freeze": functools.partial(background, options={"freeze": True}),
+    }[contender]
+    return functools.partial(compile, dynamic=dynamic)
+
+
+def until_native(call: Callable[[], Any]) -> None:
+    import stoker
+
+    for _ in range(8):
+        stoker.wait()
+        before = stoker.stats()
+        call()
+        after = stoker.stats()
+        ran = after.eager_calls == before.eager_calls and after.native_calls > before.native_calls
+        if ran and stoker.wait(0):
+            return
+    raise RuntimeError(f"native code did not run:\n{stoker.stats()}")
+
+
+def warm_the_compilers() -> None:
+    """Both sides make a precompiled header once for each machine. That is left out."""
+    for contender in ("backend", "stock"):
+        compiler(contender)(lambda x: x.sin())(torch.ones(100))
+    until_native(functools.partial(compiler("backend")(torch.cos), torch.ones(100)))
+
+
+@torch.no_grad()
+def start(name: str, contender: str) -> dict[str, float]:
+    """From the call of compile, with the model loaded. Imports that it causes are included."""
+    workload = models.load(name)
+    began = clock()
+    call = workload.compiled(compiler(contender))
+    call()
+    figures = {"first": clock() - began}
+    figures["native"] = figures["first"]
+    if contender in ("backend", "stoker.compile"):
+        import stoker
+
+        if stoker.stats().eager_calls:
+            stoker.wait()
+            figures["native"] = clock() - began
+        until_native(call)
+        stats = stoker.stats()
+        weights = sum(weight.nbytes for weight in workload.model.parameters())
+        figures |= {"sent": stats.bytes_sent, "weights": weights, "traces": stats.traces}
+        figures |= {"builds": stats.builds, "remote_hits": stats.remote_hits}
+    else:
+        call()
+    figures["after first"] = figures["native"] - figures["first"]
+    return figures | {"memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+
+
+@torch.no_grad()
+def ragged(contender: str, seconds: float) -> list[tuple[float, float]]:
+    """When each of 500 requests began, and how long it took. They arrive evenly over `seconds`."""
+    torch.set_num_threads(1)
+    model, chance = models.load("MiniLM 4x32").model, random.Random(0)
+    batches = [models.tokens(chance.randint(1, 8), chance.randint(4, 48)) for _ in range(500)]
+    began, timings = clock(), []
+    run = compiler(contender)(model)
+    for number, batch in enumerate(batches):
+        if number:
+            time.sleep(max(0, began + seconds * number / len(batches) - clock()))
+        sent = clock() if number else began
+        run(batch)
+        timings.append((sent - began, clock() - sent))
+    if contender == "stoker.compile":
+        import stoker
+
+        assert stoker.stats().native_calls and stoker.wait(0), stoker.stats()
+    return timings
+
+
+def interleaved(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
+    """The quartiles of each contender's milliseconds."""
+    times, order, chance = {name: [] for name in calls}, list(calls), random.Random(0)
+    for _ in range(rounds):
+        chance.shuffle(order)
+        for name in order:
+            began = clock()
+            calls[name]()
+            times[name].append((clock() - began) * 1000)
+    return {name: statistics.quantiles(values, n=4) for name, values in times.items()}
+
+
+@torch.no_grad()
+def steady(name: str, threads: int, contenders: list[str]) -> dict[str, list[float]]:
+    torch.set_num_threads(threads)
+    workload = models.load(name)
+    wide = [arg.double() if arg.is_floating_point() else arg for arg in workload.args]
+    exact = copy.deepcopy(workload.model).double()(*wide)
+    eager_error = (workload.model(*workload.args) - exact).abs().max()
+    calls = {}
+    for contender in contenders:
+        call = calls[contender] = workload.compiled(compiler(contender, workload.dynamic))
+        call()
+        if contender in ("backend", "stoker.compile", "freeze"):
+            until_native(call)
+        error = (call() - exact).abs().max()
+        assert error <= 10 * eager_error, (contender, error, eager_error)
+    began = clock()
+    calls["eager"]()
+    return interleaved(calls, max(10, min(40, int(3 / (clock() - began)))))
+
+
+def training() -> dict[str, list[float]]:
+    """One AdamW step of MiniLM on 8x32 tokens, with dropout. The optimizer is not compiled."""
+    first, batch, calls = models.load("MiniLM 4x32").model.train(), models.tokens(8, 32), {}
+    for contender in ("eager", "stock", "backend"):
+        model = copy.deepcopy(first)
+        run, optimizer = compiler(contender)(model), torch.optim.AdamW(model.parameters(), 1e-5)
+
+        def step(run: Any = run, optimizer: Any = optimizer) -> None:
+            run(batch)[:, 0].square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step()
+        calls[contender] = step
+    until_native(calls["backend"])
+    return interleaved(calls, 20)
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))

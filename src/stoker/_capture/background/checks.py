@@ -1,0 +1,151 @@
+"""What the guards of a saved trace call."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from stoker._capture.background.identity import fingerprint
+
+_C: Any = torch._C
+_guards = _C._dynamo.guards
+UNBOUND = object()
+# What `mark_dynamic` and its relatives leave on a tensor.
+MARKS = frozenset(
+    f"_dynamo_{name}_indices"
+    for name in ("dynamic", "weak_dynamic", "unbacked", "strict_unbacked", "static")
+)
+TensorSpec = tuple[str, str, bool, int, tuple[int | None, ...], tuple[int | None, ...]]
+
+
+class Identities:
+    """Each identity guard is checked once by fingerprint, and from then on by `is`."""
+
+    def __init__(self, fingerprints: Sequence[bytes]) -> None:
+        self.fingerprints = fingerprints
+        self.objects: list[object] = [UNBOUND] * len(fingerprints)
+        self._bound: set[int] = set()
+
+    def bind(self, place: int, value: object) -> bool:
+        if self.objects[place] is not UNBOUND or fingerprint(value) != self.fingerprints[place]:
+            return self.objects[place] is value
+        # Objects that were distinct for the trace, as two sentinels are, have to stay so.
+        if self.objects[place] is UNBOUND and id(value) not in self._bound:
+            self._bound.add(id(value))
+            self.objects[place] = value
+        return self.objects[place] is value
+
+
+class DictContents:
+    """Stands in for a guard on a dictionary's version, which differs in every process."""
+
+    def __init__(self, expected: list[bytes]) -> None:
+        self.expected, self.version = expected, -1
+
+    def __call__(self, value: dict[Any, Any]) -> bool:
+        version = _guards.dict_version(value)
+        if version != self.version and dict_contents(value) == self.expected:
+            self.version = version
+        return bool(version == self.version)
+
+
+def dict_contents(value: dict[Any, Any]) -> list[bytes]:
+    return [fingerprint((key, tuple(v) if isinstance(v, tuple) else v)) for key, v in value.items()]
+
+
+def dispatch_keys(keys: Any) -> int:
+    """As this thread's modes, such as autocast, modify them."""
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    return int(((keys | included) - excluded).raw_repr())
+
+
+class Tensors:
+    """Checks tensors against the trace in Python once, and against those that passed in C++."""
+
+    def __init__(self, specs: Sequence[TensorSpec]) -> None:
+        self.specs = specs
+        self._quick: Callable[..., bool] | None = None
+
+    def __call__(self, *tensors: torch.Tensor) -> bool:
+        if self._quick is not None and self._quick(*tensors):
+            return True
+        if not all(map(_fits, tensors, self.specs)):
+            return False
+        if self._quick is None:
+            self._quick = _guards.TensorGuards(
+                *tensors,
+                dynamic_dims_sizes=[list(spec[4]) for spec in self.specs],
+                dynamic_dims_strides=[list(spec[5]) for spec in self.specs],
+            ).check
+        return True
+
+
+def _fits(tensor: torch.Tensor, spec: TensorSpec) -> bool:
+    dtype, device, requires_grad, keys, sizes, strides = spec
+    return (
+        tensor.dim() == len(sizes)
+        and all(
+            a is None or a == b for a, b in zip(sizes + strides, tensor.shape + tensor.stride())
+        )
+        and (str(tensor.dtype), str(tensor.device)) == (dtype, device)
+        and tensor.requires_grad == requires_grad
+        and dispatch_keys(_C._dispatch_keys(tensor)) == keys
+    )
+
+
+class GlobalState:
+    """Grad mode, autocast, the default dtype and so on. The thread count is left out unless the
+    traced code reads it, so that a trace serves a machine with another number of cores."""
+
+    def __init__(self, state: str, any_threads: bool) -> None:
+        self.state, self.any_threads = json.loads(state), any_threads
+        self._checks: dict[int, Callable[[], bool]] = {}
+
+    def __call__(self) -> bool:
+        threads = torch.get_num_threads() if self.any_threads else self.state["num_threads"]
+        if threads not in self._checks:
+            guard = _guards.GlobalStateGuard.__new__(_guards.GlobalStateGuard)
+            guard.__setstate__(json.dumps({**self.state, "num_threads": threads}))
+            self._checks[threads] = guard.check
+        return self._checks[threads]()
+
+
+def marks_fit(tensor: torch.Tensor, expected: dict[str, set[int]]) -> bool:
+    given = vars(tensor)
+    return all(name in expected and given[name] <= expected[name] for name in MARKS & given.keys())
+
+
+def exactly(value: object, expected: object) -> bool:
+    """Equality that tells -0.0 from 0.0, and 1 from 1.0 and True, inside containers too."""
+    if type(value) is not type(expected):
+        return False
+    if isinstance(value, tuple | list) and isinstance(expected, tuple | list):
+        return len(value) == len(expected) and all(map(exactly, value, expected))
+    if isinstance(value, float | complex):
+        return repr(value) == repr(expected)
+    return bool(value == expected)
+
+
+def class_member(kind: type, name: str) -> Any:
+    """The code of what `name` is for instances of the class."""
+    member = next(vars(base)[name] for base in kind.__mro__ if name in vars(base))
+    function: Any = member.fget if isinstance(member, property) else getattr(kind, name)
+    return function.__code__
+
+
+NAMESPACE: dict[str, Any] = {
+    "torch": torch,
+    "math": math,
+    "inf": math.inf,
+    "MARKS": MARKS,
+    "marks_fit": marks_fit,
+    "exactly": exactly,
+    "class_member": class_member,
+    "dispatch_keys": dispatch_keys,
+    "attribute": object.__getattribute__,
+    "___as_tensor": torch._as_tensor_fullprec,
+    "___dict_contains": lambda key, value: dict.__contains__(value, key),
+    "__math_isnan": math.isnan,
+}

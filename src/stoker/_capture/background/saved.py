@@ -1,0 +1,64 @@
+"""Traces on disk, in `STOKER_HOME/traces`. They hold code, so only this user's own are read."""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from stoker._capture.background import record
+from stoker._capture.background.record import Envelope
+from stoker._errors import CorruptError, StokerError
+from stoker._graph import platform
+from stoker._paths import write_atomically
+
+# For one function. The least recently used go first.
+MAX_FILES = 64
+
+
+def folder(home: Path, identity: str) -> Path:
+    parts = (identity, sys.version, platform.torch_build(), record.VERSION)
+    return home / "traces" / hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def paths(place: Path) -> list[Path]:
+    """The most recently used first."""
+    try:
+        return sorted(place.glob("*.trace"), key=lambda path: -path.stat().st_mtime)
+    except OSError:
+        return []
+
+
+def read(path: Path) -> Envelope:
+    with open(path, "rb") as file:
+        for each, info in [(path, os.fstat(file.fileno())), *_folders(path)]:
+            if info.st_uid not in (os.geteuid(), 0):
+                raise StokerError(f"{each} belongs to another user")
+            if info.st_mode & 0o022:
+                raise StokerError(f"{each} can be written by others; run chmod go-w on it")
+        data = file.read()
+    if _name(data) != path.name:
+        with contextlib.suppress(OSError):
+            path.unlink()
+        raise CorruptError(f"{path} is corrupt")
+    envelope: Envelope = pickle.loads(data)
+    return envelope
+
+
+def write(place: Path, data: bytes) -> None:
+    for each in (place.parent.parent, place.parent, place):
+        each.mkdir(mode=0o755, parents=True, exist_ok=True)
+    write_atomically(place / _name(data), data)
+    for path in paths(place)[MAX_FILES:]:
+        path.unlink(missing_ok=True)
+
+
+def _name(data: bytes) -> str:
+    return f"{hashlib.sha256(data).hexdigest()}.trace"
+
+
+def _folders(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    """The function's folder, `traces`, and STOKER_HOME."""
+    return ((each, each.stat()) for each in path.parents[:3])

@@ -1,0 +1,84 @@
+"""Real models, natively and with eager's results."""
+
+import copy
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import assert_as_accurate, native, only_native_calls
+
+import stoker
+
+pytestmark = pytest.mark.slow
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def resnet18(transformers):
+    config = transformers.ResNetConfig(
+        layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512]
+    )
+    return transformers.ResNetForImageClassification(config)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "distilbert/distilgpt2",
+        "microsoft/resnet-50",
+        "google/vit-base-patch16-224",
+        "ResNet-18",
+    ],
+)
+@torch.no_grad()
+def test_as_accurate_as_eager_and_built_once(name):
+    import transformers
+
+    load = transformers.AutoModel.from_pretrained
+    model = (resnet18(transformers) if name == "ResNet-18" else load(name)).eval()
+    sees = model.main_input_name == "pixel_values"
+    x = torch.randn(1, 3, 224, 224) if sees else torch.randint(1000, 9000, (4, 32))
+    exact = copy.deepcopy(model).double()(x.double() if sees else x)[0]
+    run = native(model)
+    run(x)
+    before = stoker.stats()
+    with only_native_calls():
+        assert_as_accurate(run(x)[0], model(x)[0], exact)
+    after = stoker.stats()
+    assert (after.traces, after.builds, after.bytes_sent) == (1, before.builds, before.bytes_sent)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "embed.py",
+        "generate.py",
+        "generate.py --static",
+        "transcribe.py",
+        "classify.py microsoft/resnet-50",
+        "finetune.py",
+    ],
+)
+def test_example(command, monkeypatch):
+    monkeypatch.setattr(sys, "argv", command.split())
+    runpy.run_path(str(EXAMPLES / sys.argv[0]))
+    assert stoker.stats().native_calls and not stoker.stats().failures
+    assert not any(graph.reason for graph in stoker.stats().graphs)
+
+
+@torch.no_grad()
+def test_smollm2_is_traced_in_the_background_despite_its_local_class():
+    import transformers
+
+    # Two of its thirty layers have every kind of guard.
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", num_hidden_layers=2, dtype=torch.float32
+    )
+    prompt = torch.randint(1000, 9000, (1, 6))
+    expected = model.generate(prompt, max_new_tokens=6, do_sample=False)
+    model.forward = stoker.compile(model.forward, options={"policy": "sync"})
+    with only_native_calls():
+        assert torch.equal(model.generate(prompt, max_new_tokens=6, do_sample=False), expected)
+    assert not any(graph.reason for graph in stoker.stats().graphs)
