@@ -41,6 +41,20 @@ def test_any_mix_of_swapped_and_unswapped_halves(monkeypatch, dynamic):
         assert stoker.stats().native_calls - before == sum(halves)
 
 
+def test_each_random_draw_happens_once_in_its_own_half():
+    def noisy(w):
+        torch.rand(2)
+        return nn.functional.dropout(w.exp(), 0.5).sum() + (w * torch.rand(8)).sum()
+
+    def story(compile):
+        w = torch.randn(8, requires_grad=True)
+        loss = compile(noisy)(w)
+        yield loss, torch.get_rng_state()
+        yield torch.autograd.grad(loss, w), torch.get_rng_state()
+
+    assert_same_story(story)
+
+
 def test_autocast():
     def story(compile):
         net = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 2))

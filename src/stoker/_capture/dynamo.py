@@ -42,14 +42,28 @@ def run_aot(
 ) -> Callable[..., Any]:
     """AOTAutograd with no decompositions, so that the uncompiled graph is as fast as eager."""
     compiler = aot_autograd(
-        fw_compiler=forward,
-        bw_compiler=backward,
-        inference_compiler=inference,
+        fw_compiler=_without_draws_of("is_backward", forward),
+        bw_compiler=_without_draws_of("is_forward", backward or forward),
+        inference_compiler=inference or forward,
         keep_inference_input_mutations=True,
     )
     # Without this, a random operator whose result is unused is dropped, and the stream shifts.
     with inductor_config.patch(fallback_random=True):
         return compiler(module, inputs)
+
+
+def _without_draws_of(other_half: str, compiler: Callable[..., Any]) -> Callable[..., Any]:
+    """Once unused random operators are kept, each half also keeps a copy of the other's."""
+
+    def is_kept(node: torch.fx.Node) -> bool:
+        return node.is_impure(impure_random=node.meta.get("partitioner_tag") != other_half)
+
+    def compile_half(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        if module.graph.eliminate_dead_code(is_kept):
+            module.recompile()
+        return compiler(module, inputs)
+
+    return compile_half
 
 
 def weight_places() -> Sequence[int]:

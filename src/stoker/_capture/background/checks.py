@@ -1,5 +1,6 @@
 """What the guards of a saved trace call."""
 
+import gc
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -144,6 +145,8 @@ NAMESPACE: dict[str, Any] = {
     "exactly": exactly,
     "class_member": class_member,
     "dispatch_keys": dispatch_keys,
+    # Gives the dictionary behind a class's read-only view of it.
+    "referents": gc.get_referents,
     "attribute": object.__getattribute__,
     "___as_tensor": torch._as_tensor_fullprec,
     "___dict_contains": lambda key, value: dict.__contains__(value, key),

@@ -4,6 +4,7 @@ import builtins
 import collections
 import contextlib
 import dis
+import enum
 import io
 import itertools
 import marshal
@@ -23,7 +24,7 @@ from torch._guards import CompileContext, TracingContext, compile_context
 from torch.fx.experimental import _config as shapes_config
 
 from stoker._capture import dynamo
-from stoker._capture.background import frame, guard_source
+from stoker._capture.background import frame, guard_source, identity
 from stoker._capture.background.cases import Case
 from stoker._capture.background.record import Envelope, Global, Record, library_versions
 from stoker._errors import UnsupportedError, describe
@@ -38,6 +39,7 @@ _CONFIG = {
     # This would make the bytecode import Dynamo.
     "record_runtime_overhead": False,
     "enable_cpp_symbolic_shape_guards": False,
+    "use_lamba_guard_for_object_aliasing": False,
 }
 _LIBRARIES = ("torch", "_operator", "operator", "math", "builtins", "einops")
 
@@ -79,7 +81,8 @@ def trace(
         guards=marshal.dumps(guards),
         constants=writer.constants,
         fingerprints=writer.fingerprints,
-        bytecode=marshal.dumps(output.bytecode),
+        bytecode=marshal.dumps(output.bytecode.replace(co_consts=())),
+        bytecode_constants=tuple(map(_checked_constant, output.bytecode.co_consts)),
         globals=found,
         history=pickle.dumps(memory),
         **backend.fields,
@@ -207,6 +210,15 @@ def _check_everything_is_guarded(module: fx.GraphModule) -> None:
                 raise UnsupportedError(f"Dynamo does not guard the code of {node.target}")
 
 
+def _checked_constant(value: Any) -> Any:
+    """Dynamo puts any object among a code's constants. A copy will do for few of them."""
+    if not isinstance(value, torch.Size | slice | range):
+        identity.fingerprint(value)
+    if identity.is_plain_instance(value) and not isinstance(value, enum.Enum):
+        raise UnsupportedError("its result holds an object that is known only by its address")
+    return value
+
+
 def _globals_read(code: types.CodeType) -> set[str]:
     return {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
 
@@ -240,6 +252,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and id(value) not in self.literals:
             raise UnsupportedError("a guard holds a tensor by value")
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, type | types.FunctionType):
             self.modules.add(value.__module__)
         return NotImplemented

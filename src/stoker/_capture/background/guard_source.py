@@ -8,6 +8,7 @@ import builtins
 import contextlib
 import ctypes
 import dis
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -36,7 +37,7 @@ _ACCESSORS = {
     "get_key_manager": "list(dict.keys({0}))[{1}]",
     "get_value_manager": "list(dict.values({0}))[{1}]",
     "type_manager": "type({0})",
-    "type_dict_manager": "{0}.__dict__",
+    "type_dict_manager": "referents({0}.__dict__)[0]",
     "type_mro_manager": "{0}.__mro__",
     "code_manager": "{0}.__code__",
     "closure_manager": "{0}.__closure__",
@@ -324,6 +325,7 @@ class Writer:
         names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_NAME"}
         if names - {"L", "G", *checks.NAMESPACE, *vars(builtins)}:
             raise UnsupportedError(f"the guard {expression} cannot be saved")
+        self.globals.update(re.findall(r"\bG\['(\w+)'\]", expression))
         self._require(expression)
 
     def _relation(self, name: str, args: tuple[Any, ...]) -> None:

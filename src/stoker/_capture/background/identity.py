@@ -4,6 +4,7 @@ Dynamo guards code, classes and modules by their address. A saved trace holds a 
 place: the qualified name and a digest of the code.
 """
 
+import collections
 import contextvars
 import enum
 import functools
@@ -69,20 +70,28 @@ def _text(value: Any, depth: int) -> str:
         return of(value.fget, value.fset)
     if isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
         return of(value.__wrapped__)
-    if type(value) is tuple:
+    if type(value) in (tuple, list):
         return of(*value)
-    if type(value) is frozenset:
+    if type(value) in (set, frozenset):
         return of(*sorted(_text(item, depth + 1) for item in value))
-    if type(value) is object or _is_sentinel(value):
-        return of(type(value))
+    if type(value) in (dict, collections.OrderedDict):
+        return of(*value.keys(), *value.values())
+    if is_plain_instance(value):
+        return of(type(value), getattr(value, "__dict__", None))
     raise UnsupportedError(f"a guard holds a {type(value).__qualname__} by its address")
 
 
-def _is_sentinel(value: object) -> bool:
-    """An instance of a Python class, with no state at all."""
-    bases = type(value).__mro__[:-1]
-    return getattr(value, "__dict__", None) == {} and all(
-        "__dict__" in vars(base) and not vars(base).get("__slots__") for base in bases
+class _Plain:
+    pass
+
+
+def is_plain_instance(value: object) -> bool:
+    """Whether it is an `object()`, or all of its state is in its `__dict__`."""
+    kind = type(value)
+    return kind is object or (
+        (kind.__basicsize__, kind.__itemsize__) == (_Plain.__basicsize__, 0)
+        and hasattr(value, "__dict__")
+        and not any(vars(base).get("__slots__") for base in kind.__mro__)
     )
 
 

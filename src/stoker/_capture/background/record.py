@@ -18,6 +18,7 @@ class Record:
     fingerprints: list[bytes]
     # Marshalled code that calls the graph, and then replays the model's side effects.
     bytecode: bytes
+    bytecode_constants: tuple[Any, ...]
     globals: dict[str, Global]
     graph: bytes
     # Tensors that the traced code spelled out, as in torch.tensor([1, 2]).

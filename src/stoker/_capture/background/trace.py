@@ -38,7 +38,8 @@ class Trace:
         }
         exec(marshal.loads(record.guards), namespace)
         self._check = namespace["check"]
-        self.run: Callable[..., Any] = types.FunctionType(marshal.loads(record.bytecode), scope)
+        code = marshal.loads(record.bytecode).replace(co_consts=record.bytecode_constants)
+        self.run: Callable[..., Any] = types.FunctionType(code, scope)
         *assumed, self._traced = record.overlap
         self._signature = overlap.signature_reader(*assumed)  # type: ignore[arg-type]
         self._written = sorted(record.overlap[1])

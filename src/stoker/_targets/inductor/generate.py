@@ -128,7 +128,11 @@ def stock_library(function: Function, platform: str) -> bytes:
         "aot_inductor.embed_kernel_binary": True,
         "aot_inductor.enable_line_tables": False,
     }
-    with patch.object(codecache.AotCodeCompiler, "compile", self_contained):
+    wrapper = cpp_wrapper_cpu.CppWrapperCpu
+    with (
+        patch.object(codecache.AotCodeCompiler, "compile", self_contained),
+        patch.object(wrapper, "generate_input_output_runtime_checks", _no_input_checks),
+    ):
         return Path(compile_function(function, settings).filename).read_bytes()
 
 
@@ -151,6 +155,16 @@ def _own_runtime(platform: str) -> Iterator[None]:
         for owner, name, replacement in changes:
             stack.enter_context(patch.object(owner, name, replacement))
         yield
+
+
+def _no_input_checks(wrapper: Any) -> None:
+    """AOTInductor's optional checks cannot be generated for int inputs. stock.py has its own."""
+    wrapper.prefix.splice(
+        """
+        static bool _check_aoti_runtime_check_inputs_env() { return true; }
+        static void __check_inputs_outputs(AtenTensorHandle*, AtenTensorHandle*) {}
+        """
+    )
 
 
 def _nothing(_: object) -> None:
