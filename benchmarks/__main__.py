@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from statistics import geometric_mean
 
 from benchmarks.harness import Lab, laboratory, median, spread, table
 from benchmarks.models import SUITE
@@ -122,14 +123,26 @@ def ragged(lab: Lab, options: argparse.Namespace) -> None:
 
 def steady(lab: Lab, options: argparse.Namespace) -> None:
     """Latency once everything is compiled."""
-    contenders, rows = ["eager", "stock", "backend", "stoker.compile"], []
-    for name in options.model or SUITE:
-        for threads in (1, 2):
-            times = lab.probe("steady", name, threads, contenders)
-            row = {"model": name, "threads": str(threads), **_quartiles(times)}
-            row["backend over stock"] = f"{times['backend'][1] / times['stock'][1]:.2f}x"
-            rows.append(row)
+    peers = ["eager", "stock", "stock freezing", "ONNX Runtime"]
+    contenders, rows, found = [*peers, "backend", "stoker.compile", "freeze"], [], []
+    for name in options.model or (*SUITE, "MiniLM 16x128 dynamic", "distilgpt2 decode step"):
+        for threads, times in lab.probe("steady", name, contenders).items():
+            rows.append({"model": name, "threads": threads, **_quartiles(times)})
+            found.append(times)
     table("Steady latency, in milliseconds", rows)
+    gains = {
+        name: f"{geometric_mean(times['stock'][1] / times[name][1] for times in found):.2f}x"
+        for name in found[0]
+    }
+    table("Speed-up over stock, geometric mean", [gains])
+
+
+def overhead(lab: Lab, options: argparse.Namespace) -> None:
+    """What a call costs, and how the client's work grows with the graph."""
+    table("Two operators on 8 elements, in microseconds", [_quartiles(lab.probe("overhead"))])
+    small, large = (lab.probe("scaling", layers) for layers in (12, 120))
+    row = {n: f"{small[n]:.2f}, {large[n]:.2f}, {large[n] / small[n]:.1f}x" for n in small}
+    table("12 and 120 layers, in milliseconds", [row])
 
 
 def training(lab: Lab, options: argparse.Namespace) -> None:
@@ -139,11 +152,14 @@ def training(lab: Lab, options: argparse.Namespace) -> None:
 
 def _quartiles(times: dict[str, list[float]]) -> dict[str, str]:
     """The median, and half the distance between the quartiles."""
-    return {name: f"{mid:.1f} ±{(high - low) / 2:.1f}" for name, (low, mid, high) in times.items()}
+    return {
+        name: f"{mid:.1f}" + f" ±{(high - low) / 2:.1f}" * (high > low)
+        for name, (low, mid, high) in times.items()
+    }
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (start, ragged, steady, training)}
+    parts = {part.__name__: part for part in (start, ragged, steady, overhead, training)}
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--model", action="append", help="only this row, such as 'ResNet-50'")

@@ -12,7 +12,7 @@ DISTILGPT2 = "distilbert/distilgpt2"
 SUITE = ("MiniLM 4x32", "ResNet-50", "distilgpt2 1x32")
 
 
-@dataclass
+@dataclass(eq=False)
 class Workload:
     model: nn.Module
     args: tuple[torch.Tensor, ...]
@@ -60,11 +60,15 @@ def tokens(*shape: int) -> torch.Tensor:
     return torch.randint(1000, 20000, shape)
 
 
+def plain(depth: int) -> Workload:
+    layers = [m for _ in range(depth) for m in (nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU())]
+    return Workload(nn.Sequential(*layers).eval(), (torch.randn(32, 256),))
+
+
 def load(name: str) -> Workload:
     torch.manual_seed(0)
     if name == "plain module":
-        layers = [m for _ in range(12) for m in (nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU())]
-        return Workload(nn.Sequential(*layers).eval(), (torch.randn(32, 256),))
+        return plain(12)
 
     import transformers
 

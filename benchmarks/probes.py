@@ -8,12 +8,13 @@ import resource
 import statistics
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from benchmarks import models
+from benchmarks import models, peers
 
 clock = time.perf_counter
 
@@ -51,10 +52,13 @@ def until_native(call: Callable[[], Any]) -> None:
 
 
 def warm_the_compilers() -> None:
-    """Both sides make a precompiled header once for each machine. That is left out."""
+    """What each side compiles only once for a machine, such as a header, is left out."""
     for contender in ("backend", "stock"):
         compiler(contender)(lambda x: x.sin())(torch.ones(100))
-    until_native(functools.partial(compiler("backend")(torch.cos), torch.ones(100)))
+    layer = torch.nn.TransformerEncoderLayer(128, 4, 128, dropout=0).requires_grad_(False)
+    call = functools.partial(compiler("backend")(layer), torch.ones(8, 2, 128))
+    call()
+    until_native(call)
 
 
 @torch.no_grad()
@@ -110,6 +114,8 @@ def interleaved(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, l
     for _ in range(rounds):
         chance.shuffle(order)
         for name in order:
+            # The last contender's threads spin for a moment.
+            time.sleep(0.005)
             began = clock()
             calls[name]()
             times[name].append((clock() - began) * 1000)
@@ -117,23 +123,85 @@ def interleaved(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, l
 
 
 @torch.no_grad()
-def steady(name: str, threads: int, contenders: list[str]) -> dict[str, list[float]]:
-    torch.set_num_threads(threads)
-    workload = models.load(name)
+def steady(name: str, contenders: list[str]) -> dict[int, dict[str, list[float]]]:
+    """Each contender's milliseconds on 1 and 2 threads. All are checked against float64."""
+    workload, found = models.load(name), {}
     wide = [arg.double() if arg.is_floating_point() else arg for arg in workload.args]
     exact = copy.deepcopy(workload.model).double()(*wide)
     eager_error = (workload.model(*workload.args) - exact).abs().max()
-    calls = {}
-    for contender in contenders:
-        call = calls[contender] = workload.compiled(compiler(contender, workload.dynamic))
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        calls = {contender: _ready(workload, contender) for contender in contenders}
+        for contender, call in calls.items():
+            error = (call() - exact).abs().max()
+            assert error <= 10 * eager_error, (contender, error, eager_error)
+        began = clock()
+        calls["eager"]()
+        found[threads] = interleaved(calls, max(9, min(30, int(2 / (clock() - began)))))
+        found[threads]["FLOP limit"] = [peers.flop_limit(workload)] * 3
+    return found
+
+
+def _ready(workload: models.Workload, contender: str) -> Callable[[], torch.Tensor]:
+    if contender == "ONNX Runtime":
+        return peers.onnx_runtime(workload)
+    call = workload.compiled(compiler(contender, workload.dynamic))
+    # Dynamo reads this from the global settings, not from `options`.
+    with torch._inductor.config.patch(freezing=contender == "stock freezing"):
         call()
-        if contender in ("backend", "stoker.compile", "freeze"):
-            until_native(call)
-        error = (call() - exact).abs().max()
-        assert error <= 10 * eager_error, (contender, error, eager_error)
-    began = clock()
-    calls["eager"]()
-    return interleaved(calls, max(10, min(40, int(3 / (clock() - began)))))
+    if contender not in ("eager", "stock", "stock freezing"):
+        until_native(call)
+    return call
+
+
+@torch.no_grad()
+def overhead() -> dict[str, list[float]]:
+    """Microseconds a call, for two operators on 8 elements."""
+    torch.set_num_threads(1)
+    x, calls = torch.randn(8), {}
+    for contender in ("eager", "stock", "backend", "stoker.compile"):
+        run = compiler(contender)(lambda x: (x + 1).relu())
+        run(x)
+        calls[contender] = lambda run=run: [run(x) for _ in range(1000)]
+    for contender in ("backend", "stoker.compile"):
+        until_native(calls[contender])
+    return interleaved(calls, 40)
+
+
+@torch.no_grad()
+def scaling(layers: int) -> dict[str, float]:
+    """The least milliseconds that the client spends on each step for a graph of this depth."""
+    from torch._dynamo.backends.common import aot_autograd
+
+    from stoker import _settings, _targets
+    from stoker._capture.backend import dispatcher
+    from stoker._fx.encode import encode
+    from stoker._graph import codec, key
+    from stoker._targets.inductor import load
+
+    def measure(module: Any, _: Any) -> Any:
+        run = dispatcher("layers", module, (), _settings.read({"policy": "sync"}))
+        return traced.append((module, run)) or run
+
+    traced: list[Any] = []
+    workload = models.plain(layers)
+    workload.compiled(functools.partial(torch.compile, backend=aot_autograd(fw_compiler=measure)))()
+    [(module, run)] = traced
+
+    def load_anew() -> None:
+        load._libraries.clear()
+        [variant] = run.slot.store.variants(run.slot.key)
+        blobs = {name: run.slot.store.get(blob) for name, blob in variant.blobs.items()}
+        _targets.load("inductor", run.graph, blobs)(())
+
+    steps = {
+        "encode": lambda: encode(module),
+        "key": lambda: key.local_parts(codec.pack(run.graph), "inductor", {}).key,
+        "load": load_anew,
+    }
+    return {
+        name: min(timeit.repeat(step, number=1, repeat=15)) * 1000 for name, step in steps.items()
+    }
 
 
 def training() -> dict[str, list[float]]:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -37,6 +37,18 @@ class Settings:
     platforms: tuple[str, ...]
     # The options that shape native code, which are part of the key.
     build: tuple[tuple[str, build_options.Value], ...]
+
+    @property
+    def freezes(self) -> bool:
+        return ("freeze", True) in self.build
+
+    @property
+    def waits(self) -> bool:
+        """Whether a call waits for what this process can do by itself, such as a trace."""
+        return self.policy == "sync" or (self.policy == "offline" and self.strict)
+
+    def unfrozen(self) -> "Settings":
+        return replace(self, build=tuple(item for item in self.build if item[0] != "freeze"))
 
     def __repr__(self) -> str:
         return f"Settings(server={self.server!r}, home={str(self.home)!r}, policy={self.policy!r})"

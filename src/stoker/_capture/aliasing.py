@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,15 +25,18 @@ def compile_checked(
     inputs: Sequence[Any],
     forward: Compiler,
     backward: Compiler,
+    inference: Compiler,
     fall_back: Callable[[str], Compiled],
 ) -> Compiled:
     """`fall_back` gives Dynamo's own graph, which is right for any inputs, with a reason."""
     offsets = views = False
 
-    def watched(graph: fx.GraphModule, examples: Sequence[Any]) -> Compiled:
+    def watched(compiler: Compiler, graph: fx.GraphModule, examples: Sequence[Any]) -> Compiled:
         nonlocal offsets, views
         offsets, views = offsets or addresses_storage(graph), views or _returns_views(graph)
-        return forward(graph, examples)
+        return compiler(graph, examples)
+
+    compilers = (partial(watched, forward), backward, partial(watched, inference))
 
     retraced: dict[Hashable, Compiled] = {}
     tracing = threading.Lock()
@@ -41,7 +45,7 @@ def compile_checked(
         registry.count("traces")
         try:
             with torch._guards.tracing(None):
-                return dynamo.run_aot(_plain_copy(module), args, watched, backward)
+                return dynamo.run_aot(_plain_copy(module), args, *compilers)
         except Exception as error:
             return fall_back(f"it cannot be traced for these inputs' memory: {describe(error)}")
 
@@ -63,7 +67,7 @@ def compile_checked(
         reason = "under functionalize, views and further transforms are not supported"
         return functionalized.on_plain_copies(without_views, lambda: fall_back(reason))
 
-    first = dynamo.run_aot(module, inputs, watched, backward)
+    first = dynamo.run_aot(module, inputs, *compilers)
     tensors = [place for place, value in enumerate(inputs) if overlap.is_plain(value)]
     signature = overlap.signature_reader(tensors, _written_inputs(tensors, len(inputs)), offsets)
     if signature is None:

@@ -38,15 +38,15 @@ def backend(
     dynamo.add_missing_guards(module)
     dynamo.watch_recompile_limit(name, settings.strict)
 
-    def compile_graph(part: str, graph: fx.GraphModule, _: Sequence[Any]) -> Compiled:
-        weights = () if part else dynamo.weight_places()
-        return dispatcher(name + part, graph, weights, settings)
+    def forward(settings: Settings, graph: fx.GraphModule, _: Sequence[Any]) -> Compiled:
+        return dispatcher(name, graph, dynamo.weight_places(), settings)
 
     return aliasing.compile_checked(
         module,
-        inputs,
-        forward=functools.partial(compile_graph, ""),
-        backward=functools.partial(compile_graph, " (backward)"),
+        dynamo.as_called(module, inputs),
+        forward=functools.partial(forward, settings.unfrozen()),
+        backward=lambda graph, _: dispatcher(f"{name} (backward)", graph, (), settings.unfrozen()),
+        inference=functools.partial(forward, settings),
         fall_back=lambda reason: counted(module.forward, name, reason, settings.strict),
     )
 

@@ -9,7 +9,7 @@ import torch
 from torch._dynamo import convert_frame
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.source import GlobalStateSource, RandomValueSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext, TracingContext
 from torch._inductor import config as inductor_config
@@ -69,6 +69,16 @@ def _without_draws_of(other_half: str, compiler: Callable[..., Any]) -> Callable
 def weight_places() -> Sequence[int]:
     context = TracingContext.try_get()
     return context.fw_metadata.static_input_indices if context and context.fw_metadata else ()
+
+
+def as_called(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    """Dynamo traces a float from Python's `random` as a float32 tensor, and passes a float64."""
+    given = [node.meta.get("grapharg") for node in module.graph.find_nodes(op="placeholder")]
+    drawn = [isinstance(getattr(arg, "source", None), RandomValueSource) for arg in given]
+    return [
+        value.double() if is_drawn and value.is_floating_point() else value
+        for value, is_drawn in zip(inputs, drawn)
+    ]
 
 
 def add_missing_guards(module: torch.fx.GraphModule) -> None:

@@ -41,6 +41,13 @@ def resolve(name: str) -> Callable[..., Any]:
     return found
 
 
+def is_random(op: str) -> bool:
+    # These carry the tag for their dropout, which they refuse on a CPU.
+    if op not in ops.tensor_ops() or "attention_for_cpu" in op or "mkldnn_rnn" in op:
+        return False
+    return torch.Tag.nondeterministic_seeded in resolve(op).tags  # type: ignore[attr-defined]
+
+
 @functools.cache
 def _python_names() -> dict[Any, str]:
     return {resolve(name): name for name in sorted(ops.PYTHON_OPS)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
@@ -118,6 +118,31 @@ def walk(block: Block) -> Iterator[Node]:
         for arg in arguments(node):
             if isinstance(arg, Block):
                 yield from walk(arg)
+
+
+def cone(block: Block, output: Arg) -> tuple[list[int], Block]:
+    """The part of a block that gives one output, and which of the block's inputs it takes."""
+    used: set[int] = set()
+    unvisited = list(leaves([output]))
+    while unvisited:
+        arg = unvisited.pop()
+        if isinstance(arg, Ref) and arg.i not in used:
+            used.add(arg.i)
+            if arg.i >= block.inputs:
+                unvisited += arguments(block.nodes[arg.i - block.inputs])
+    places = {old: new for new, old in enumerate(sorted(used))}
+
+    def moved(arg: Any) -> Any:
+        if isinstance(arg, tuple):
+            return tuple(map(moved, arg))
+        return Ref(places[arg.i]) if isinstance(arg, Ref) else arg
+
+    inputs = [place for place in places if place < block.inputs]
+    nodes = [
+        Node(node.op, moved(node.args), {k: moved(v) for k, v in node.kwargs.items()}, node.returns)
+        for node in (block.nodes[place - block.inputs] for place in list(places)[len(inputs) :])
+    ]
+    return inputs, Block(len(inputs), tuple(nodes), (moved(output),))
 
 
 def mutated_inputs(graph: Graph) -> frozenset[int]:

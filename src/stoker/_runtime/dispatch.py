@@ -8,8 +8,9 @@ import torch
 
 from stoker._errors import StokerError, describe
 from stoker._graph import codec, model
-from stoker._graph.model import Graph
+from stoker._graph.model import Graph, Tensor
 from stoker._runtime import forking, verify
+from stoker._runtime.frozen import NotPrepared
 from stoker._runtime.slot import Slot, Symbols
 from stoker._settings import Settings
 from stoker._targets import NativeError, Run
@@ -45,10 +46,12 @@ class Dispatcher:
         symbols = self.read_symbols(args)
         run = slot.routes.get(symbols) or slot.route(symbols)
         if run is not None:
-            if self.unverified:
-                return self._verified(slot, run, args)
             try:
+                if self.unverified:
+                    return self._verified(slot, run, args)
                 results = run(args)
+            except NotPrepared:
+                failure = None
             except NativeError as error:
                 failure = error
             else:
@@ -58,8 +61,15 @@ class Dispatcher:
                     return results
                 slot.fail("some calls have inputs of another layout or type than was traced")
                 return self._eager(slot, args)
-            return self._after_error(slot, failure, args)
+            if failure is not None:
+                return self._after_error(slot, failure, args)
+        elif self.settings.freezes:
+            slot.offer({place: args[place] for place in self.weight_places()})
         return self._eager(slot, args)
+
+    def weight_places(self) -> list[int]:
+        specs = enumerate(self.graph.inputs)
+        return [at for at, spec in specs if isinstance(spec, Tensor) and spec.role != "argument"]
 
     def bind(self, args: list[Any]) -> Slot:
         forking.install()

@@ -3,17 +3,22 @@
 import contextlib
 import random
 import threading
+import weakref
 from collections.abc import Mapping
+from typing import Any, cast
+
+import msgspec
 
 from stoker import _targets
 from stoker._client import embedded
 from stoker._client.fetch import Fetch
 from stoker._client.http import Client
 from stoker._errors import BuildError, CorruptError, StokerError, UnreachableError, describe
-from stoker._graph import expr, key, platform, protocol
+from stoker._graph import codec, expr, key, platform, protocol
 from stoker._graph.model import Graph
 from stoker._graph.protocol import BuildRequest, Variant
 from stoker._log import log
+from stoker._runtime.frozen import Frozen
 from stoker._runtime.registry import Entry, registry
 from stoker._runtime.stats import State
 from stoker._settings import Settings
@@ -47,6 +52,9 @@ class Slot(Entry):
         # Builds still to fetch. A platform of None is this host's, which is then loaded.
         self._wanted: dict[tuple[Symbols, str | None], Fetch] = {}
         self._refused: set[Symbols] = set()
+        # Under `freeze`: each variant's prepared weights, and the weights seen before any variant.
+        self._frozen: list[Frozen] = []
+        self._offered: dict[tuple[int, ...], dict[int, weakref.ref[Any]]] = {}
         self._set_aside = False
         self._backing_off = False
         self._thread: threading.Thread | None = None
@@ -69,6 +77,8 @@ class Slot(Entry):
     def state(self) -> State:
         if self._wanted:
             return "eager" if self._backing_off else "pending"
+        if any(frozen.waiting for frozen in self._frozen):
+            return "pending"
         return "eager" if self.reason else "native" if self._loaded else "pending"
 
     def route(self, symbols: Symbols, wait: bool = True) -> Run | None:
@@ -85,6 +95,16 @@ class Slot(Entry):
                 run = self._from_loaded(symbols)
             registry.changed.notify_all()
             return run
+
+    def offer(self, weights: Mapping[int, Any]) -> None:
+        """A model's weights by their places, to be prepared as soon as a frozen variant comes."""
+        identity = tuple(map(id, weights.values()))
+        with registry.changed:
+            if len(self._offered) >= _MAX_ROUTES:
+                self._offered.clear()
+            self._offered[identity] = {at: weakref.ref(w) for at, w in weights.items()}
+            for frozen in self._frozen:
+                self._prepare_offered(frozen, identity)
 
     def set_aside(self, reason: str) -> None:
         """Never run this graph's native code again."""
@@ -106,12 +126,18 @@ class Slot(Entry):
             self._backing_off = False
             self._wake.set()
         self._start()
+        for frozen in self._frozen:
+            frozen.resume()
 
     def after_fork(self) -> None:
         self._thread = None
         self._wake = threading.Event()
+        for frozen in self._frozen:
+            frozen.after_fork()
 
     def at_exit(self) -> None:
+        for frozen in self._frozen:
+            frozen.at_exit()
         for fetch in list(self._wanted.values()):
             if self.settings.server is None and not fetch.submitted:
                 with contextlib.suppress(OSError, StokerError):
@@ -171,11 +197,29 @@ class Slot(Entry):
                 " run the server on a system as old as its clients'"
             )
         try:
-            artifact = _targets.load(self.settings.target, self.graph, blobs)
+            if "prepare" in blobs:
+                artifact = self._load_frozen(codec.decode(blobs["prepare"]), blobs)
+            else:
+                artifact = _targets.load(self.settings.target, self.graph, blobs)
         except Exception as error:
             raise BuildError(f"the artifact does not load: {describe(error)}") from error
         log.info("stoker: %s is native (%s)", self.name, self.key[:12])
         return artifact
+
+    def _load_frozen(self, prepare: Graph, blobs: Mapping[str, bytes]) -> Artifact:
+        graph = msgspec.structs.replace(self.graph, inputs=self.graph.inputs + prepare.outputs)
+        artifact = _targets.load(self.settings.target, graph, blobs)
+        frozen = Frozen(prepare, self.settings.waits, self.set_aside)
+        with registry.changed:
+            self._frozen.append(frozen)
+            for identity in self._offered:
+                self._prepare_offered(frozen, identity)
+        return frozen.around(artifact)
+
+    def _prepare_offered(self, frozen: Frozen, identity: tuple[int, ...]) -> None:
+        weights = [self._offered[identity][place]() for place in frozen.places]
+        if not frozen.waits and all(weight is not None for weight in weights):
+            frozen.ask(cast(list[Any], weights))
 
     def _start(self) -> None:
         if self._wanted and self._thread is None:

@@ -32,16 +32,17 @@ def compare(
     written = sorted(model.mutated_inputs(graph))
     copies, spare = _with_copies(args, written), _with_copies(args, written)
     before = torch.get_rng_state()
+    # Native code goes first, so that nothing has happened if it asks for the call to be repeated.
+    with torch.random.fork_rng(devices=[]):
+        try:
+            outputs, refusal = native(copies), "it refuses these inputs"
+        except NativeError as error:
+            outputs, refusal = None, describe(error)
     results = uncompiled(list(args))
+    if outputs is None:
+        return results, refusal
     expected = [*results, *(args[place] for place in written)]
     with torch.random.fork_rng(devices=[]):
-        torch.set_rng_state(before)
-        try:
-            outputs = native(copies)
-        except NativeError as error:
-            return results, describe(error)
-        if outputs is None:
-            return results, "it refuses these inputs"
         actual = [*outputs, *(copies[place] for place in written)]
         differences = {i: _difference(*pair) for i, pair in enumerate(zip(actual, expected))}
         wrong = {place: text for place, text in differences.items() if text}

@@ -137,8 +137,12 @@ class _Backend:
         def training(*_: object) -> Any:
             raise UnsupportedError("it computes gradients; for inference, use torch.no_grad()")
 
+        given = [node.meta.get("grapharg") for node in module.graph.find_nodes(op="placeholder")]
+        sources = [arg.source.name if arg and arg.source else "" for arg in given]
+
         def inference(graph: fx.GraphModule, _: object) -> Any:
             self._keep(graph, inputs)
+            self.fields["weights"] = {place: sources[place] for place in dynamo.weight_places()}
             return module.forward
 
         dynamo.run_aot(module, inputs, training, inference=inference)

@@ -25,6 +25,8 @@ class Record:
     literals: list[Any]
     # The sizes that it was traced at, so that a build can start before the next call.
     symbols: tuple[int, ...]
+    # How each weight is reached from the function, so that `freeze` need not wait for a call.
+    weights: dict[int, str]
     # The outputs that are inputs, by their places.
     returned_inputs: dict[int, int]
     # The arguments of `overlap.signature_reader`, and what it has to give.

@@ -60,9 +60,6 @@ class Router(Entry):
         self._untraced: set[Hashable] = set()
         self._graphs: list[Entry] = []
         self._stalls: str | None = None
-        self._waits = settings.policy == "sync" or (
-            settings.policy == "offline" and settings.strict
-        )
 
     @property
     def state(self) -> State:
@@ -111,7 +108,7 @@ class Router(Entry):
             entry.count_eager()
             return self.function(*args, **kwargs)
         snapshot = None if self._opening else self._snapshot(case, args, kwargs)
-        if self._waits:
+        if self.settings.waits:
             return self._wait_and_call(snapshot, args, kwargs)
         self.eager_calls += 1
         try:
@@ -275,7 +272,7 @@ class Router(Entry):
         registry.count("traces")
         self._attempts += 1
         trace = self._load(pickle.loads(data))
-        trace.start_build()
+        trace.start_build(self.function)
         with registry.changed:
             self.traces, self._history = (trace, *self.traces), trace.record.history
             self._made.append(data)
@@ -301,7 +298,7 @@ class Router(Entry):
             for path in saved.paths(self.folder) if usable else ():
                 with _skipping_bad_traces():
                     envelope = saved.read(path)
-                    if self._waits or all(name in sys.modules for name in envelope.modules):
+                    if self.settings.waits or all(name in sys.modules for name in envelope.modules):
                         self._adopt(envelope)
                     else:
                         later.append(envelope)

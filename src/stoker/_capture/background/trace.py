@@ -1,6 +1,7 @@
 """A saved trace, loaded: its guards, and the function that runs in place of the model."""
 
 import builtins
+import contextlib
 import importlib
 import marshal
 import pickle
@@ -26,7 +27,7 @@ from stoker._settings import Settings
 class Trace:
     def __init__(self, record: Record, name: str, settings: Settings) -> None:
         self.record, self.name, self.settings = record, name, settings
-        scope = {name: self._global(*found) for name, found in record.globals.items()}
+        self._scope = scope = {name: self._global(*found) for name, found in record.globals.items()}
         identities = checks.Identities(record.fingerprints)
         namespace = {
             **checks.NAMESPACE,
@@ -60,11 +61,21 @@ class Trace:
             # As in Dynamo, a value that cannot be reached fails its guard.
             return False
 
-    def start_build(self) -> None:
-        dispatcher = self.dispatcher
-        if dispatcher.bind([]).route(self.record.symbols, wait=False) is None:
+    def start_build(self, function: Any) -> None:
+        slot = self.dispatcher.bind([])
+        if self.settings.freezes:
+            # Weights that come through the arguments are out of reach until the next call.
+            with contextlib.suppress(Exception):
+                slot.offer(self._weights(function))
+        if slot.route(self.record.symbols, wait=False) is None:
             # Made now, so that no call has to.
             _ = self._program
+
+    def _weights(self, function: Any) -> dict[int, Any]:
+        scope = {"L": {"function": function}, "G": self._scope}
+        found = {place: eval(path, scope) for place, path in self.record.weights.items()}
+        first = len(self.dispatcher.graph.inputs) - len(self.record.literals)
+        return found | dict(enumerate(self.record.literals, first))
 
     @cached_property
     def dispatcher(self) -> Dispatcher:

@@ -1,18 +1,25 @@
 """The worker's half: a graph in, a shared library out."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from stoker._errors import BuildError
-from stoker._graph import codec, expr, platform
+from stoker._graph import codec, expr, options, platform
 from stoker._graph.model import Block, Graph, Node, Ref, Tensor
 from stoker._graph.protocol import BuildRequest
 from stoker._targets import Built, symbolic
-from stoker._targets.inductor import generate, source, toolchain
+from stoker._targets.inductor import generate, passes, source, toolchain
 from stoker._targets.inductor.retrace import Function
 
 _ROOMY_HINT = 8
+
+
+class _Generated(NamedTuple):
+    function: Function
+    code: str
+    prepare: Graph | None
 
 
 def build(graph: Graph, request: BuildRequest) -> Built:
@@ -21,10 +28,11 @@ def build(graph: Graph, request: BuildRequest) -> Built:
     if request.parts.gpu:
         _check_gpu(request.parts.gpu)
         return build_with_stock_runtime(graph, request)
-    function, code = _generate_for_any_size(graph, request)
+    function, code, prepare = _generate_for_any_size(graph, request)
     library = toolchain.compile_library(code, request.platform)
+    blobs = {"library": library, "manifest": codec.pack(function.manifest())}
     return Built(
-        blobs={"library": library, "manifest": codec.pack(function.manifest())},
+        blobs=blobs | ({"prepare": codec.pack(prepare)} if prepare else {}),
         notes={"source": code.encode()},
         guards=function.examples.guards(),
         needs=platform.runtime_needs(library),
@@ -42,7 +50,7 @@ def _check_gpu(wanted: str) -> None:
 def build_with_stock_runtime(graph: Graph, request: BuildRequest) -> Built:
     """stoker's own runtime has no streams or kernel images, so a GPU gets AOTInductor's."""
     function = Function(symbolic.Examples(graph, request.hints))
-    library = generate.stock_library(function, request.platform)
+    library = generate.stock_library(function, request.platform, _inductor_options(request))
     return Built(
         blobs={"stock library": library, "manifest": codec.pack(function.manifest())},
         notes={},
@@ -51,7 +59,7 @@ def build_with_stock_runtime(graph: Graph, request: BuildRequest) -> Built:
     )
 
 
-def _generate_for_any_size(graph: Graph, request: BuildRequest) -> tuple[Function, str]:
+def _generate_for_any_size(graph: Graph, request: BuildRequest) -> _Generated:
     """Code made for a size of 0 or 1 tends to serve only that size, so try a larger one first."""
     roomy = [
         _ROOMY_HINT + place if lower == 0 and hint < 2 else hint
@@ -59,20 +67,26 @@ def _generate_for_any_size(graph: Graph, request: BuildRequest) -> tuple[Functio
     ]
     if roomy != list(request.hints):
         try:
-            function, code = _generate(graph, roomy, request)
-            if expr.hold(function.examples.guards(), request.hints):
-                return function, code
+            generated = _generate(graph, roomy, request)
+            if expr.hold(generated.function.examples.guards(), request.hints):
+                return generated
         except Exception as error:
             print(f"The graph does not build at sizes {roomy}: {error}")
-    function, code = _generate(graph, request.hints, request)
-    if not expr.hold(function.examples.guards(), request.hints):
+    generated = _generate(graph, request.hints, request)
+    if not expr.hold(generated.function.examples.guards(), request.hints):
         raise BuildError("the compiler's guards do not hold at the sizes that it was given")
-    return function, code
+    return generated
 
 
-def _generate(graph: Graph, hints: Sequence[int], request: BuildRequest) -> tuple[Function, str]:
+def _generate(graph: Graph, hints: Sequence[int], request: BuildRequest) -> _Generated:
+    graph, prepare = passes.optimise(graph, hints, request.platform, request.parts.options)
     function = Function(symbolic.Examples(graph, hints))
-    return function, source.assemble(*generate.sources(function, request.platform, {}))
+    sources = generate.sources(function, request.platform, _inductor_options(request))
+    return _Generated(function, source.assemble(*sources), prepare)
+
+
+def _inductor_options(request: BuildRequest) -> dict[str, Any]:
+    return {name: v for name, v in request.parts.options.items() if name in options.INDUCTOR}
 
 
 def warm_up() -> None:

@@ -15,17 +15,12 @@ from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._inductor import codecache, compile_fx, config, cpu_vec_isa, ir
 from torch._inductor.codegen import cpp, cpp_wrapper_cpu
-from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
 from torch.fx.experimental import _config as shapes_config
-from torchgen.aoti.fallback_ops import inductor_fallback_ops
 
 from stoker._errors import UnsupportedError
-from stoker._fx import interpret, names
-from stoker._graph import ops
-from stoker._targets.inductor import sites
-from stoker._targets.inductor.manifest import Site
+from stoker._targets.inductor import calls
 from stoker._targets.inductor.retrace import Function
 
 CONFIG = {
@@ -114,7 +109,7 @@ def sources(function: Function, platform: str, settings: dict[str, Any]) -> tupl
     return result
 
 
-def stock_library(function: Function, platform: str) -> bytes:
+def stock_library(function: Function, platform: str, settings: dict[str, Any]) -> bytes:
     """A shared library that AOTInductor has compiled and linked by itself."""
     compile_all = codecache.AotCodeCompiler.compile
 
@@ -123,7 +118,7 @@ def stock_library(function: Function, platform: str) -> bytes:
             raise UnsupportedError("on a GPU, every operator needs a C entry point in torch")
         return compile_all(graph, wrapper, kernels, proxied, **kwargs)
 
-    settings = {
+    settings = settings | {
         "cpp.march": platform,
         "aot_inductor.embed_kernel_binary": True,
         "aot_inductor.enable_line_tables": False,
@@ -149,7 +144,7 @@ def _own_runtime(platform: str) -> Iterator[None]:
             (wrapper, "_write_aoti_interface_header", _nothing),
             (wrapper, "_codegen_aoti_model_class", _nothing),
             (wrapper, "generate_input_output_runtime_checks", _nothing),
-            (ir.FallbackKernel, "codegen", _fallback),
+            (ir.FallbackKernel, "codegen", calls.write_call),
             (cpp.CppKernel, "decide_parallel_depth", _parallel_depth),
         )
         for owner, name, replacement in changes:
@@ -171,8 +166,7 @@ def _nothing(_: object) -> None:
     pass
 
 
-_stock_parallel_depth = cpp.CppKernel.decide_parallel_depth
-_stock_fallback = ir.FallbackKernel.codegen
+_stock_parallel_depth: Any = cpp.CppKernel.decide_parallel_depth
 
 
 def _parallel_depth(kernel: Any, most: Any, threads: int) -> Any:
@@ -180,54 +174,3 @@ def _parallel_depth(kernel: Any, most: Any, threads: int) -> Any:
     may_grow = any(sympy.sympify(size).free_symbols for size in kernel.call_ranges)
     with config.patch({"cpp.dynamic_threads": may_grow}):
         return _stock_parallel_depth(kernel, most, threads)
-
-
-def _fallback(kernel: Any, wrapper: Any) -> None:
-    """Sends an operator that has no C entry point to the client, in place of torch's proxy."""
-    op = kernel.op_overload
-    args, kwargs = kernel.unflatten_args(kernel.inputs, kernel.constant_args)
-    leaves = interpret.flatten([args, list(kwargs.values())])
-    if str(op) in inductor_fallback_ops and not any(isinstance(leaf, complex) for leaf in leaves):
-        _stock_fallback(kernel, wrapper)
-        return
-    outputs = interpret.flatten(list(kernel.outputs))
-    picks = tuple(i for i, out in enumerate(outputs) if isinstance(out, ir.MultiOutput))
-    if op is sites.CALL:
-        number, values = args[0], [_value(value) for value in (*args[1], *args[2])]
-    else:
-        number, values = len(sites.table), []
-
-        def place_of(value: Any) -> int | None:
-            if not isinstance(value, ir.IRNode | sympy.Basic | torch.SymInt):
-                return None
-            values.append(_value(value))
-            return len(values) - 1
-
-        name = names.op_name(op)
-        if not ops.is_allowed(name):
-            raise UnsupportedError(f"Inductor needs {name}, which clients do not have")
-        node = sites.templated(name, args, kwargs, place_of)
-        sites.table.append((Site(node, picks, token=False), list))
-    buffers = [outputs[pick].get_name() for pick in picks]
-    own = not any(result.alias_info for result in op._schema.returns)
-    for buffer in buffers:
-        wrapper.writeline(f"AtenTensorHandle {buffer}_handle;")
-    results = ", ".join(f"&{buffer}_handle" for buffer in buffers)
-    wrapper.writeline(
-        f"stoker::call_site({number}, {int(own)}, {{{', '.join(values)}}}, {{{results}}});"
-    )
-    for buffer in buffers:
-        wrapper.writeline(f"RAIIAtenTensorHandle {buffer}({buffer}_handle);")
-    kernel.codegen_unbacked_symbol_defs(wrapper)
-
-
-def _value(value: Any) -> str:
-    if isinstance(value, ir.ShapeAsConstantBuffer):
-        value = value.expr
-    if isinstance(value, ir.IRNode):
-        return f"stoker::tensor({value.codegen_reference()})"
-    expr = value.node.expr if hasattr(value, "node") else sympy.sympify(value)
-    kind = "integer" if expr.is_integer else "real" if isinstance(expr, sympy.Expr) else "truth"
-    return (
-        f"stoker::{kind}({cexpr(V.graph.sizevars.simplify(expr) if kind == 'integer' else expr)})"
-    )

@@ -13,7 +13,7 @@ from stoker._fx import interpret, names
 from stoker._graph import model, ops
 from stoker._graph.model import Arg, Block, Node, Op, Ref, Tensor
 from stoker._targets import symbolic
-from stoker._targets.inductor import exact, sites
+from stoker._targets.inductor import exact, kernels, sites
 from stoker._targets.inductor.manifest import Manifest, Output
 from stoker._targets.rewrites import REWRITES
 
@@ -24,8 +24,10 @@ class _Lowering(interpret.Lowering):
         self.on_cpu = on_cpu
 
     def function(self, node: Node) -> Callable[..., Any]:
+        if node.op in kernels.FUNCTIONS:
+            return kernels.FUNCTIONS[node.op]
         site = functools.partial(self.chain.call, node)
-        if ops.is_opaque(node.op) or (self.on_cpu and sites.is_random(node.op)):
+        if ops.is_opaque(node.op) or (self.on_cpu and names.is_random(node.op)):
             return site
         function = REWRITES.get(node.op) or super().function(node)
         if not self.on_cpu or node.op not in ops.tensor_ops():

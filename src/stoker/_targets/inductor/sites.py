@@ -53,13 +53,6 @@ def templated(
     return Node(op, tuple(map(arg, args)), {name: arg(value) for name, value in kwargs.items()})
 
 
-def is_random(op: str) -> bool:
-    # These carry the tag for their dropout, which they refuse on a CPU.
-    if op not in ops.tensor_ops() or "attention_for_cpu" in op or "mkldnn_rnn" in op:
-        return False
-    return torch.Tag.nondeterministic_seeded in names.resolve(op).tags  # type: ignore[attr-defined]
-
-
 class Chain:
     """Makes the sites of one trace. Each takes a token from the last, which fixes their order and
     keeps alive those whose results are unused."""

@@ -14,7 +14,7 @@ _LAYOUT_CHECK = re.compile(
 
 
 def assemble(wrapper: str, kernels: str) -> str:
-    bodies, same = unique_kernels(drop_shared_division_flag(_bare(kernels)))
+    bodies, same = unique_kernels(inline_activations(drop_shared_division_flag(_bare(kernels))))
     wrapper = re.sub(r"\bcpp_\w+(?=\()", lambda name: same.get(name[0], name[0]), _bare(wrapper))
     return "\n".join(
         (
@@ -36,6 +36,11 @@ def drop_shared_division_flag(kernels: str) -> str:
     """Inductor points one global at each kernel's stack, which is a race between threads. Without
     the flag a division by zero throws, like any other check."""
     return re.sub(r"^.*inductor_cpu_integer_div_error.*\n", "", kernels, flags=re.MULTILINE)
+
+
+def inline_activations(kernels: str) -> str:
+    """The costly half of GELU, in either form."""
+    return re.sub(r"\b(tmp\d+)\.(erf|tanh)\(\)", r"stoker::inline_\2(\1)", kernels)
 
 
 def unique_kernels(kernels: str) -> tuple[list[str], dict[str, str]]:

@@ -1,10 +1,11 @@
-"""The C++ compiler, with a precompiled header and runtime that outlive each job."""
+"""The C++ compiler, with a precompiled header and objects that outlive each job."""
 
+import contextlib
 import functools
 import os
 import shlex
-import shutil
 import subprocess
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import filelock
@@ -13,11 +14,12 @@ import torch
 from stoker._errors import BuildError
 from stoker._graph.key import digest
 from stoker._graph.platform import compiler, torch_build
-from stoker._paths import runtime_dir
+from stoker._paths import runtime_dir, write_atomically
 
-_HERE = Path(__file__).parent
+_NATIVE = Path(__file__).with_name("native")
 _TORCH = Path(torch.__file__).parent
-_SOURCES = ("abi.h", "prelude.h", "runtime.cpp")
+# The source file of each kernel. One is compiled when a graph first calls it.
+_KERNELS = {"linear": "layers", "convolve": "layers", "attend": "attention"}
 # No fast-math flag: they change results, and one sets flush-to-zero in the process that loads.
 _FLAGS = (
     "-std=c++20 -O3 -DNDEBUG -fPIC -fopenmp -w -fvisibility=hidden -fno-trapping-math"
@@ -33,46 +35,56 @@ _CAPABILITIES = {
 
 def compile_library(source: str, platform: str) -> bytes:
     """Builds in the current folder. Its paths stay out of the library, which is reproducible."""
-    kit = prepare(platform)
+    called = {file for name, file in _KERNELS.items() if f"stoker::{name}(" in source}
+    objects = _objects(["product", *sorted(called)] if called else [])
+    objects["runtime.o"] = ("-c", "runtime.cpp")
+    folder = _make(platform, {"prelude.h.gch": ("-x", "c++-header", "prelude.h"), **objects})
     Path("graph.cpp").write_text(source)
     _run(
         *_flags(platform),
-        *(f"-I{kit}", f"-ffile-prefix-map={kit}=.", "graph.cpp", str(kit / "runtime.o")),
+        *(f"-I{folder}", f"-ffile-prefix-map={folder}=.", "graph.cpp"),
+        *(str(folder / name) for name in objects),
         *("-shared", "-s", "-Wl,--gc-sections", "-o", "graph.so"),
         *(f"-L{_TORCH / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10"),
     )
     return Path("graph.so").read_bytes()
 
 
-def prepare(platform: str) -> Path:
-    """The folder with the header and runtime for this compiler and platform, made on first use."""
-    sources = [(_HERE / name).read_text() for name in _SOURCES]
+def timed_library(platform: str) -> Path:
+    """The matrix product alone, for this worker to load."""
+    _make(platform, _objects(["product"]))
+    return _make(platform, {"product.so": ("-shared", "product.o")}) / "product.so"
+
+
+@functools.cache
+def kit(platform: str) -> Path:
+    """The folder for what is made once for this compiler and platform, with the sources in it."""
+    sources = [path.read_text() for path in sorted(_NATIVE.iterdir())]
     identity = repr((_run("--version"), torch_build(), _flags(platform), sources))
-    kit = runtime_dir() / "toolchain" / digest(identity.encode())[:16]
-    kit.mkdir(parents=True, exist_ok=True)
-    products = {
-        "prelude.h.gch": ("-x", "c++-header", "prelude.h"),
-        "runtime.o": ("-c", "runtime.cpp"),
-    }
-    # A lock for each product lets two jobs that start together make one each.
+    folder = runtime_dir() / "toolchain" / digest(identity.encode())[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in _NATIVE.iterdir():
+        if not (folder / path.name).exists():
+            write_atomically(folder / path.name, path.read_bytes())
+    return folder
+
+
+def _objects(kernels: Sequence[str]) -> dict[str, Sequence[str]]:
+    # These stand in for a BLAS, which fuses multiplications and additions too.
+    return {f"{name}.o": ("-ffp-contract=fast", "-c", f"{name}.cpp") for name in kernels}
+
+
+def _make(platform: str, products: Mapping[str, Sequence[str]]) -> Path:
+    folder = kit(platform)
+    # A lock for each product lets jobs that start together share the work out.
     for wait in (0, -1):
         for product, arguments in products.items():
-            try:
-                with filelock.FileLock(kit / f"{product}.lock", timeout=wait):
-                    _make(kit, product, *_flags(platform), *arguments)
-            except filelock.Timeout:
-                continue
-    return kit
-
-
-def _make(kit: Path, product: str, *arguments: str) -> None:
-    for name in _SOURCES:
-        if not (kit / name).exists():
-            shutil.copy(_HERE / name, kit / f"{name}.{os.getpid()}")
-            os.replace(kit / f"{name}.{os.getpid()}", kit / name)
-    if not (kit / product).exists():
-        _run(*arguments, "-o", f"{product}.partial", folder=kit)
-        os.replace(kit / f"{product}.partial", kit / product)
+            lock = filelock.FileLock(folder / f"{product}.lock", timeout=wait)
+            with contextlib.suppress(filelock.Timeout), lock:
+                if not (folder / product).exists():
+                    _run(*_flags(platform), *arguments, "-o", f"{product}.partial", folder=folder)
+                    os.replace(folder / f"{product}.partial", folder / product)
+    return folder
 
 
 @functools.cache

@@ -7,9 +7,12 @@
 #include <torch/csrc/inductor/cpp_prefix.h>
 
 #include <array>
+#include <bit>
 #include <exception>
 
 #include "abi.h"
+#include "kernels.h"
+#include "vector.h"
 
 namespace stoker {
 
@@ -17,6 +20,21 @@ inline Value tensor(AtenTensorHandle value) { return {Value::kTensor, value, 0, 
 inline Value integer(int64_t value) { return {Value::kInteger, nullptr, value, 0}; }
 inline Value truth(bool value) { return {Value::kTruth, nullptr, value, 0}; }
 inline Value real(double value) { return {Value::kReal, nullptr, 0, value}; }
+
+// torch calls into a library for these, which spills every register. See source.py.
+template <typename T>
+T inline_erf(const T& x) {
+  return x.erf();
+}
+template <typename T>
+T inline_tanh(const T& x) {
+  return x.tanh();
+}
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+using Floats = at::vec::Vectorized<float>;
+inline Floats inline_erf(const Floats& x) { return erf(Vec(x)); }
+inline Floats inline_tanh(const Floats& x) { return tanh(Vec(x)); }
+#endif
 
 // An exception that leaves an OpenMP region aborts the process, so it is carried out in this.
 class FirstError {

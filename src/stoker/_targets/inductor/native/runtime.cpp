@@ -116,15 +116,7 @@ at::Tensor checked_tensor(PyObject* object, const int64_t*& row) {
   const int64_t dtype = row[0], written = row[1], offset = row[2], rank = row[3];
   at::IntArrayRef sizes(row + 4, rank), strides(row + 4 + rank, rank);
   row += 4 + 2 * rank;
-  if (PyObject_IsInstance(object, tensor_class) != 1) {
-    // Dynamo traces a number from Python's `random` as a tensor, and passes the number.
-    const auto type = static_cast<at::ScalarType>(dtype);
-    if (rank > 0 || written) return {};
-    const at::Scalar number = at::isFloatingType(type)
-                                  ? at::Scalar(PyFloat_AsDouble(object))
-                                  : at::Scalar(int64_t{PyLong_AsLongLong(object)});
-    return PyErr_Occurred() ? at::Tensor() : at::scalar_tensor(number, type);
-  }
+  if (PyObject_IsInstance(object, tensor_class) != 1) return {};
   const at::Tensor& tensor = unpack(object);
   if (!is_plain(tensor) || static_cast<int64_t>(tensor.scalar_type()) != dtype ||
       tensor.sizes() != sizes || (offset >= 0 && tensor.storage_offset() != offset))

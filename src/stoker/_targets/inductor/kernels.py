@@ -1,0 +1,110 @@
+"""stoker's own operators (native/kernels.h), as passes name them and as Inductor sees them."""
+
+import enum
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# The colon keeps these names off the allow-list, so only a pass can put them in a graph.
+LINEAR, CONVOLVE, ATTEND = "kernel:linear", "kernel:convolve", "kernel:attend"
+# The width of a packed panel, as in native/vector.h. Passes use the kernels on these platforms.
+PANELS = {"x86-64-v3": 16, "x86-64-v4": 32}
+NAMESPACE = "stoker_kernel"
+
+
+class Layout(enum.IntEnum):
+    """As in native/product.h."""
+
+    BY_OUTPUT = 0
+    BY_INPUT = 1
+    PACKED = 2
+    WINOGRAD = 3
+
+
+_library = torch.library.Library(NAMESPACE, "DEF")
+_ops: Any = getattr(torch.ops, NAMESPACE)
+_PRODUCT = (
+    "Tensor x, Tensor weight, int layout, int n, Tensor? scale, Tensor? shift, Tensor? residual,"
+    " bool relu"
+)
+
+
+def declare(schema: str) -> Callable[[Callable[..., Any]], None]:
+    """Declares an operator whose arguments are the C++ function's, and takes its fake kernel."""
+    name = _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
+
+    def register(fake: Callable[..., Any]) -> None:
+        torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
+
+    return register
+
+
+@declare(f"linear({_PRODUCT}) -> Tensor")
+def _linear_result(x: Tensor, weight: Tensor, layout: int, n: int, *_: Any) -> Tensor:
+    return x.new_empty((x.shape[0], n))
+
+
+@declare(f"convolve({_PRODUCT}, int[] geometry) -> Tensor")
+def _convolve_result(x: Tensor, weight: Tensor, layout: int, n: int, *rest: Any) -> Tensor:
+    sizes = []
+    for dim in range(2):
+        kernel, stride, pad, dilation = rest[-1][dim::2]
+        sizes.append((x.shape[1 + dim] + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1)
+    return x.new_empty((x.shape[0], *sizes, n))
+
+
+@declare("attend(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale) -> Tensor")
+def _attend_result(query: Tensor, *_: Any) -> Tensor:
+    batch, heads, length, size = query.shape
+    return query.new_empty((batch, length, heads, size))
+
+
+def dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _linear(x: Tensor, weight: Tensor, layout: int, n: int, depth: int, **end: Any) -> Any:
+    _require(x.shape[1] == depth)
+    epilogue = (dense(end.get("scale")), dense(end.get("shift")), None, "relu" in end)
+    return _ops.linear(dense(x), dense(weight), layout, n, *epilogue)
+
+
+def _convolve(
+    x: Tensor, weight: Tensor, layout: int, n: int, depth: int, geometry: Sequence[int], **end: Any
+) -> Any:
+    def channels_last(tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else dense(tensor.permute(0, 2, 3, 1))
+
+    _require(x.shape[1] * geometry[0] * geometry[1] == depth)
+    residual = channels_last(end.get("residual"))
+    epilogue = (dense(end.get("scale")), dense(end.get("shift")), residual, "relu" in end)
+    out = _ops.convolve(channels_last(x), dense(weight), layout, n, *epilogue, geometry)
+    _require(residual is None or residual.shape == out.shape)
+    return out.permute(0, 3, 1, 2)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: Any
+) -> Any:
+    def by_rows(tensor: Tensor) -> Tensor:
+        return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+    _require(key.shape == value.shape and query.shape[::3] == key.shape[::3])
+    _require(query.shape[1] % key.shape[1] == 0 and key.shape[2] > 0)
+    if mask is not None:
+        mask = by_rows(mask.expand(*mask.shape[:-1], key.shape[2]))
+        mask = mask.expand(*query.shape[:3], key.shape[2])
+    scale = 1 / math.sqrt(int(query.shape[3])) if scale is None else scale
+    return _ops.attend(*map(by_rows, (query, key, value)), mask, causal, scale).transpose(1, 2)
+
+
+def _require(condition: Any) -> None:
+    """Passes see only the hinted sizes. Looking at a symbolic condition makes it a guard."""
+    if not condition:
+        raise RuntimeError("the sizes of a kernel's operands do not match")
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {LINEAR: _linear, CONVOLVE: _convolve, ATTEND: _attend}

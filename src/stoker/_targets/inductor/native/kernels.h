@@ -1,0 +1,25 @@
+// stoker's own float32 operators, as generated code calls them. kernels.py declares each to
+// Inductor. Tensors are contiguous unless said otherwise, and an absent one is null.
+#pragma once
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+
+namespace stoker {
+
+using Handle = AtenTensorHandle;
+
+// x is [m][depth], and the result [m][n].
+void linear(Handle x, Handle weight, int64_t layout, int64_t n, Handle scale, Handle shift,
+            Handle residual, bool relu, Handle* out);
+
+// x and the result are [batch][height][width][channels].
+void convolve(Handle x, Handle weight, int64_t layout, int64_t n, Handle scale, Handle shift,
+              Handle residual, bool relu, int64_t kernel_h, int64_t kernel_w, int64_t stride_h,
+              int64_t stride_w, int64_t pad_h, int64_t pad_w, int64_t dilation_h,
+              int64_t dilation_w, Handle* out);
+
+// Each is [batch][heads][length][size], with any strides but the last. The result is
+// [batch][length][heads][size].
+void attend(Handle query, Handle key, Handle value, Handle mask, bool causal, double scale,
+            Handle* out);
+
+}  // namespace stoker

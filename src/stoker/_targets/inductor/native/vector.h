@@ -1,0 +1,119 @@
+// The platform's widest float vector, and the little arithmetic that the kernels do with it.
+#pragma once
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+
+namespace stoker {
+
+// kernels.py has the same widths, because it packs weights for them.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRows = 8;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRows = 6;
+#else
+constexpr int kLanes = 4, kRows = 6;
+#endif
+// A tile of kRows by kPanel results stays in registers.
+constexpr int kPanel = 2 * kLanes;
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Subtracting zero keeps the sign of a zero, so the compiler makes a plain broadcast of it.
+inline Vec splat(float value) { return value - Vec{}; }
+
+// Lanes past `count` read as `rest`, and are not written.
+inline Vec load(const float* from, int64_t count = kLanes, float rest = 0) {
+  Vec value;
+  if (count >= kLanes) {
+    std::memcpy(&value, from, sizeof value);
+    return value;
+  }
+  float part[kLanes];
+  for (int lane = 0; lane < kLanes; lane++) part[lane] = lane < count ? from[lane] : rest;
+  return load(part);
+}
+
+inline void store(float* to, Vec value, int64_t count = kLanes) {
+  if (count >= kLanes) {
+    std::memcpy(to, &value, sizeof value);
+  } else {
+    float part[kLanes];
+    store(part, value);
+    for (int lane = 0; lane < count; lane++) to[lane] = part[lane];
+  }
+}
+
+inline void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(__FMA__)
+  // Left to itself, GCC moves the sums between registers and spills some.
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
+
+inline float total(Vec value) {
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; lane++) sum += value[lane];
+  return sum;
+}
+
+inline Vec fma(Vec a, Vec b, Vec c) {
+  add_product(c, a, b);
+  return c;
+}
+
+inline Vec polynomial(Vec x, std::initializer_list<float> highest_first) {
+  Vec sum = splat(*highest_first.begin());
+#pragma GCC unroll 8
+  for (size_t at = 1; at < highest_first.size(); at++)
+    sum = fma(sum, x, splat(highest_first.begin()[at]));
+  return sum;
+}
+
+// e^x is scale * (1 + rest). For -87 <= x <= 0, or NaN.
+struct Power {
+  Vec scale, rest;
+};
+
+inline Power power_of_e(Vec x) {
+  constexpr float kRound = 12582912.f;
+  const Vec shifted = fma(x, splat(1.44269504f), splat(kRound)), whole = shifted - kRound;
+  const Vec r = fma(whole, splat(2.12194440e-4f), fma(whole, splat(-0.693359375f), x));
+  const Vec series = polynomial(r, {1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2});
+  return {(Vec)(((Ints)shifted + 127) << 23), fma(series, r * r, r)};
+}
+
+// For x <= 0, to about one unit in the last place. Results below 1e-37 are 0, and NaN stays NaN.
+inline Vec exp_of_negative(Vec x) {
+  const Power power = power_of_e(x);
+  return x < -86 ? Vec{} : fma(power.rest, power.scale, power.scale);
+}
+
+inline Vec magnitude(Vec x) { return (Vec)((Ints)x & INT32_MAX); }
+
+inline Vec with_sign_of(Vec x, Vec value) {
+  return (Vec)((Ints)magnitude(value) | ((Ints)x & INT32_MIN));
+}
+
+// To three units in the last place.
+inline Vec tanh(Vec x) {
+  const Vec twice = -2 * magnitude(x);
+  const Power power = power_of_e(twice < -40 ? splat(-40) : twice);
+  const Vec less_one = fma(power.rest, power.scale, power.scale - 1);
+  return with_sign_of(x, less_one / (less_one + 2));
+}
+
+// Abramowitz and Stegun's 7.1.26, which torch's vectorised erf uses too.
+inline Vec erf(Vec x) {
+  const Vec t = 1 / fma(magnitude(x), splat(0.3275911f), splat(1));
+  const Vec series =
+      polynomial(t, {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f});
+  return with_sign_of(x, fma(-exp_of_negative(-x * x) * t, series, splat(1)));
+}
+
+}  // namespace stoker

@@ -1,0 +1,116 @@
+"""Passes that rearrange weights for the kernels. They pay only where `freeze` then hoists them."""
+
+from collections.abc import Hashable
+
+from stoker._graph.model import Enum
+from stoker._targets.draft import Draft, Value
+from stoker._targets.inductor import kernels
+from stoker._targets.inductor.kernels import Layout
+
+# Below these, Winograd's transforms cost more than they save.
+_LEAST_CHANNELS, _LEAST_PIXELS = 32, 36
+
+
+def merge_projections(draft: Draft) -> None:
+    """Linear layers of one input, as attention's three are, become one."""
+    escaping = draft.escaping()
+    families: dict[Hashable, list[Value]] = {}
+    for call in draft.calls:
+        plain = call.op == kernels.LINEAR and not call.kwargs.keys() & {"scale", "relu"}
+        if plain and not call.storages() & escaping and _is_ready(call):
+            kind = (_source(call.args[0]), call.kwargs["depth"], "shift" in call.kwargs)
+            families.setdefault(kind, []).append(call)
+    family_of = {call: family for family in families.values() for call in family if family[1:]}
+    merged: dict[Value, Value] = {}
+
+    def rule(call: Value) -> Value | None:
+        if call not in family_of:
+            return None
+        family = family_of[call]
+        widths = [member.kwargs["n"] for member in family]
+        if call is family[0]:
+            weight = draft.call("cat", tuple(_by_output(draft, member) for member in family))
+            facts = call.kwargs | {"layout": int(Layout.BY_OUTPUT), "n": sum(widths)}
+            if "shift" in facts:
+                facts["shift"] = draft.call("cat", tuple(m.kwargs["shift"] for m in family))
+            example = call.example.new_empty(len(call.example), sum(widths))
+            merged[call] = draft.call_as(example, kernels.LINEAR, call.args[0], weight, **facts)
+        start = sum(widths[: family.index(call)])
+        return draft.call("slice.Tensor", merged[family[0]], 1, start, start + call.kwargs["n"])
+
+    draft.rewrite(rule)
+
+
+def _source(x: Value) -> Value:
+    """Each layer makes its own 2-D view of the shared input. Their depths tell them apart."""
+    return x.args[0] if x.op == "aten.view.default" else x
+
+
+def _is_ready(call: Value) -> bool:
+    """Whether its weight and bias are inputs, and so exist wherever the merged call goes."""
+    shift = call.kwargs.get("shift")
+    return not _stored(call.args[1])[0].op and not (shift and shift.op)
+
+
+def _stored(weight: Value) -> tuple[Value, bool]:
+    """What the weight is a transpose of, and whether it is turned an odd number of times."""
+    turned = False
+    while weight.op == "aten.t.default":
+        weight, turned = weight.args[0], not turned
+    return weight, turned
+
+
+def _by_output(draft: Draft, call: Value) -> Value:
+    weight, turned = _stored(call.args[1])
+    as_it_is = turned == (call.kwargs["layout"] == Layout.BY_INPUT)
+    return weight if as_it_is else draft.call("t", weight)
+
+
+def prepack(draft: Draft, panel: int) -> None:
+    """Each weight in the order in which its kernel reads it."""
+
+    def rule(call: Value) -> Value | None:
+        if call.op not in (kernels.LINEAR, kernels.CONVOLVE):
+            return None
+        weight, layout = call.args[1], Layout.PACKED
+        if call.op == kernels.LINEAR:
+            rows = _by_output(draft, call)
+        elif _suits_winograd(call, panel):
+            rows, layout = _winograd(draft, _winograd(draft, weight)), Layout.WINOGRAD
+        else:
+            taps_first = _dense(draft, draft.call("permute", weight, (0, 2, 3, 1)))
+            rows = draft.call("view", taps_first, (call.kwargs["n"], call.kwargs["depth"]))
+        *points, n, depth = rows.example.shape
+        if n % panel:
+            rows = draft.call("constant_pad_nd", rows, (0, 0, 0, -n % panel))
+        panels = draft.call("view", rows, (*points, -1, panel, depth))
+        packed = _dense(draft, draft.call("transpose.int", panels, -1, -2))
+        facts = call.kwargs | {"layout": int(layout)}
+        return draft.call_as(call.example, call.op, call.args[0], packed, **facts)
+
+    draft.rewrite(rule)
+
+
+def _dense(draft: Draft, value: Value) -> Value:
+    return draft.call("clone", value, memory_format=Enum("contiguous_format"))
+
+
+def _suits_winograd(call: Value, panel: int) -> bool:
+    geometry, (n, channels, *_) = call.kwargs["geometry"], call.args[1].example.shape
+    return bool(
+        (geometry[:4], geometry[6:]) == ((3, 3, 1, 1), (1, 1))
+        and channels % (panel // 2) == 0
+        and min(n, channels) >= _LEAST_CHANNELS
+        and call.example.numel() >= _LEAST_PIXELS * n
+    )
+
+
+def _winograd(draft: Draft, filters: Value) -> Value:
+    """The three taps of dimension 3 as the four points of F(2, 3), in a new first dimension."""
+    a, b, c = (draft.call("select.int", filters, 3, tap) for tap in range(3))
+    ends = draft.call("add.Tensor", a, c)
+    halves = [
+        draft.call("mul.Tensor", draft.call(op, ends, b), 0.5)
+        for op in ("add.Tensor", "sub.Tensor")
+    ]
+    return draft.call("stack", (a, *halves, c))

@@ -1,0 +1,134 @@
+import copy
+import gc
+
+import pytest
+import torch
+from support import native, only_native_calls, run_script
+from torch import nn
+
+import stoker
+from stoker import _settings
+from stoker._runtime import frozen
+
+FREEZE = {"freeze": True}
+
+
+def network():
+    return nn.Sequential(nn.Linear(128, 128), nn.BatchNorm1d(128), nn.ReLU()).eval()
+
+
+def backend(model, **arguments):
+    return torch.compile(model, backend="stoker", **arguments)
+
+
+def assert_native_and_right(run, model, x):
+    with only_native_calls():
+        torch.testing.assert_close(run(x), model(x))
+
+
+@pytest.mark.parametrize("compile", [backend, stoker.compile])
+@torch.no_grad()
+def test_changed_weights_are_noticed_and_prepared_again(compile):
+    model, x = network(), torch.randn(5, 128)
+    run = compile(model, options=FREEZE)
+    run(x)
+    assert stoker.wait(200)
+    assert_native_and_right(run, model, x)
+    builds = stoker.stats().builds
+    for change in (
+        lambda: model.load_state_dict(network().state_dict()),
+        lambda: model[1].running_var.mul_(3),
+        lambda: setattr(model[0], "weight", nn.Parameter(torch.randn(128, 128) / 16)),
+        lambda: model.half().float(),
+    ):
+        change()
+        before = stoker.stats().eager_calls
+        torch.testing.assert_close(run(x), model(x))
+        assert stoker.stats().eager_calls == before + 1 and stoker.wait(60)
+        assert_native_and_right(run, model, x)
+    assert stoker.stats().builds == builds
+
+
+@torch.no_grad()
+def test_fine_tunes_share_the_artifact_and_prepared_weights_go_with_their_model():
+    gc.collect()
+    held, x = len(frozen._shared), torch.randn(5, 128)
+    run = native(lambda model, x: model(x), FREEZE | {"verify": True})
+    models = [network(), network()]
+    for model in models * 2:
+        assert_native_and_right(lambda x, model=model: run(model, x), model, x)
+    assert len(stoker.stats().graphs) == 1 and len(frozen._shared) == held + 6
+    # Another graph of the same model needs no second copy.
+    assert_native_and_right(lambda x: run(models[1], x), models[1], x[:1])
+    assert len(frozen._shared) == held + 6
+    del model, models[1]
+    gc.collect()
+    assert len(frozen._shared) == held + 3
+
+
+def test_a_graph_with_gradients_is_not_frozen():
+    model, x = network(), torch.randn(5, 128)
+    twin, run = copy.deepcopy(model), native(model, FREEZE)
+    for _ in range(2):
+        with only_native_calls():
+            run(x).sum().backward()
+        twin(x).sum().backward()
+        torch.testing.assert_close(model[0].weight.grad, twin[0].weight.grad)
+        for each in (model, twin):
+            each[0].weight.data.mul_(2)
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.count = nn.Parameter(torch.randn(4)), nn.Buffer(torch.zeros(4))
+
+    def forward(self, x):
+        self.count += 1
+        return (
+            x * self.weight.exp() * self.count.sqrt(),
+            self.weight * 2,
+            torch.rand_like(self.weight),
+        )
+
+
+@torch.no_grad()
+def test_mutated_inputs_results_and_random_draws_are_not_kept():
+    model, x = Stateful(), torch.randn(4)
+    twin, run = copy.deepcopy(model), native(model, FREEZE)
+    for step in range(3):
+        torch.manual_seed(step)
+        with only_native_calls():
+            results = run(x)
+        torch.manual_seed(step)
+        torch.testing.assert_close(results, twin(x))
+        results[1].zero_()
+
+
+def test_inference_tensors_and_a_prompt_exit():
+    script = """
+        import stoker
+        with torch.inference_mode():
+            model, x = torch.nn.Linear(1024, 1024), torch.randn(5, 1024)
+            run = torch.compile(model, backend="stoker", options={"freezing": True})
+            run(x)
+            assert stoker.wait(200)
+            torch.testing.assert_close(run(x), model(x))
+            model.weight = torch.nn.Parameter(model.weight * 2)
+            torch.testing.assert_close(run(x), model(x))
+            print(stoker.stats().native_calls)
+    """
+    assert run_script(script) == 1
+
+
+def test_options_are_checked_and_only_those_with_an_effect_are_in_the_key():
+    given = {"freezing": 1, "max-autotune": True, "epilogue_fusion": True, "max_fusion_size": 8}
+    assert _settings.read(given, "max-autotune").build == (("freeze", True), ("max_fusion_size", 8))
+    for options, says in (
+        ({"freeze": "yes"}, "True and False"),
+        ({"max_fusion_size": 0}, "1 to 1024"),
+        ({"cpp.cxx": "sh"}, r"unknown option 'cpp.cxx'.*epilogue_fusion"),
+        ({"mode": "fast"}, "max-autotune"),
+    ):
+        with pytest.raises(stoker.StokerError, match=says):
+            _settings.read(options)

@@ -1,0 +1,178 @@
+"""Each pass fires where it should, and keeps the results."""
+
+import copy
+import ctypes
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_as_accurate, assert_native_equals_eager, native, only_native_calls
+from torch import nn
+from torch.nn import functional
+
+from stoker._graph import model as graphs
+from stoker._graph import platform
+from stoker._runtime.registry import registry
+from stoker._targets.inductor import kernels, passes, toolchain, tuning
+from stoker._targets.inductor.kernels import Layout
+
+HOST = platform.host_platforms()[0]
+pytestmark = pytest.mark.skipif(HOST not in kernels.PANELS, reason="needs AVX2")
+
+
+def optimised(hints=()):
+    """The calls that the last graph is compiled as."""
+    slot = list(registry.entries.values())[-1]
+    graph, _ = passes.optimise(slot.graph, hints, HOST, slot.parts.options)
+    return list(graphs.walk(graph.body))
+
+
+def of(nodes, op):
+    return [node for node in nodes if op in node.op]
+
+
+@torch.no_grad()
+def check(model, *inputs, dynamic=None, **options):
+    run, wide = native(model.eval(), options, dynamic=dynamic), copy.deepcopy(model).double()
+    for x in inputs:
+        with only_native_calls():
+            actual, expected = run(x), model(x)
+        assert_as_accurate(actual, expected, wide(x.double()))
+        torch.testing.assert_close(actual, expected)
+        assert actual.stride() == expected.stride()
+
+
+@given(
+    st.sampled_from([1, 2, 3, 4, 7, 13, 50, 257, 301]),
+    st.integers(1, 70),
+    st.sampled_from([1, 3, 8, 17, 64, 255, 530]),
+    st.sampled_from([Layout.BY_OUTPUT, Layout.BY_INPUT]),
+)
+def test_the_product_at_any_size(m, n, depth, layout):
+    multiply = ctypes.CDLL(str(toolchain.timed_library(HOST))).stoker_multiply
+    # Small whole numbers add up exactly, in any order.
+    x, weight = (torch.randint(-9, 9, size).float() for size in ((m, depth), (depth, n)))
+    stored = weight if layout == Layout.BY_INPUT else weight.t().contiguous()
+    out = torch.full((m + 1, n), 0.5)
+    words = (m, n, depth, x.data_ptr(), stored.data_ptr(), layout, out.data_ptr())
+    multiply(*map(ctypes.c_int64, words))
+    assert torch.equal(out[:m], x @ weight) and (out[m] == 0.5).all()
+
+
+class Projections(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(130, n) for n in (130, 141, 130))
+        self.by_input = nn.Parameter(torch.randn(130, 133) / 16)
+
+    def forward(self, x):
+        a, b, c = (head(x) for head in self.heads)
+        return ((a * c).flatten(0, 1) @ self.by_input).relu() + b.flatten(0, 1)[:, :133]
+
+
+def test_matmuls_take_the_kernel_that_measures_faster(monkeypatch):
+    check(Projections(), *(torch.randn(2, rows, 130) for rows in (9, 2, 160)), dynamic=True)
+    assert tuning.blas_is_faster(HOST, 18, 130, 130, Layout.BY_OUTPUT) in (True, False)
+    assert float((toolchain.kit(HOST) / "timings/32x130x130-BY_OUTPUT").read_text()) > 0
+    for verdict, count in ((True, 0), (False, 4)):
+        monkeypatch.setattr(tuning, "blas_is_faster", lambda *_, verdict=verdict: verdict)
+        assert len(of(optimised([2, 9, 130]), kernels.LINEAR)) == count
+
+
+def test_projections_are_merged_and_prepacked():
+    check(Projections(), torch.randn(2, 9, 130), freeze=True)
+    merged, last = of(optimised(), kernels.LINEAR)
+    assert (merged.kwargs["n"], last.kwargs["relu"]) == (401, True)
+    assert merged.kwargs["layout"] == last.kwargs["layout"] == Layout.PACKED
+    assert not of(optimised(), "aten.cat")
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 32, (5, 3), stride=(2, 1), padding=(2, 0), dilation=(1, 2))
+        self.point = nn.Conv2d(32, 48, 1, bias=False)
+        self.grouped = nn.Conv2d(48, 48, 3, padding=1, groups=48)
+        self.square = nn.Conv2d(48, 35, 3, padding=1)
+        self.skip = nn.Conv2d(32, 35, 1)
+        self.norms = nn.ModuleList([nn.BatchNorm2d(32, affine=False), nn.BatchNorm2d(35)])
+        for tensor in self.norms.state_dict().values():
+            tensor.copy_(torch.rand(tensor.shape) + 0.5)
+
+    def forward(self, x):
+        x = self.norms[0](self.stem(x)).relu()
+        return (self.norms[1](self.square(self.grouped(self.point(x)))) + self.skip(x)).relu()
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_convolutions_with_their_epilogues(freeze):
+    check(Residual(), torch.randn(2, 3, 21, 17), freeze=freeze)
+    nodes = optimised()
+    assert len(of(nodes, kernels.CONVOLVE)) == 4 and len(of(nodes, "aten.convolution")) == 1
+    assert not of(nodes, "batch_norm") and not of(nodes, "relu")
+    assert bool(of(nodes, "rsqrt")) != freeze
+    assert any(node.kwargs.get("layout") == Layout.WINOGRAD for node in nodes) == freeze
+
+
+@pytest.mark.slow
+def test_convolutions_at_any_size():
+    sizes = [(2, 3, 21, 17), (3, 3, 60, 46), (4, 3, 8, 9)]
+    check(Residual(), *map(torch.randn, sizes), dynamic=True, freeze=True)
+
+
+def test_inductors_options_turn_passes_off():
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU())
+    check(model, torch.randn(1, 3, 8, 8), epilogue_fusion=False, max_autotune=True)
+    assert of(optimised(), "relu") and of(optimised(), kernels.CONVOLVE)
+
+
+@torch.no_grad()
+def test_layouts_stay_where_a_random_draw_would_show_them():
+    model, x = nn.Sequential(nn.Conv2d(3, 16, 3), nn.Dropout()), torch.randn(1, 3, 8, 8)
+    results = []
+    for run in (model, native(model)):
+        torch.manual_seed(0)
+        results.append(run(x))
+    torch.testing.assert_close(*results)
+    assert not of(optimised(), kernels.CONVOLVE)
+
+
+def test_attention():
+    def attend(q, k, v, mask):
+        call = functional.scaled_dot_product_attention
+        masked = call(q, k, v, attn_mask=mask, scale=0.3, enable_gqa=True)
+        return masked, call(q, k, v, is_causal=True, enable_gqa=True)
+
+    def inputs(length, keys):
+        mask = torch.rand(3, 1, length, keys) > 0.3
+        mask[0, 0, 0] = False
+        query = torch.randn(3, length, 4, 20).transpose(1, 2)
+        return query, torch.randn(3, 2, keys, 20), torch.randn(3, 2, keys, 20), mask
+
+    calls = [inputs(*sizes) for sizes in ((9, 13), (2, 37), (101, 70), (60, 300))]
+    calls[0][0][1, 1, 1, 1] = math.nan
+    assert_native_equals_eager(attend, *calls, dynamic=True)
+    slot = list(registry.entries.values())[-1]
+    assert len(of(optimised(next(iter(slot.routes))), kernels.ATTEND)) == 2
+
+
+def test_inlined_activations_over_their_whole_range():
+    ends = torch.tensor([0, math.inf, math.nan, 3e38])
+    x = torch.cat([ends, torch.logspace(-30, 2, 3000), torch.linspace(0, 12, 1092)])
+    x = torch.cat([x, -x])
+    with only_native_calls():
+        tanh, erf = native(lambda x: (x.tanh(), x.erf()))(x)
+    torch.testing.assert_close(tanh, x.double().tanh().float(), atol=0, rtol=4e-7, equal_nan=True)
+    torch.testing.assert_close(erf, x.erf(), atol=5e-7, rtol=0, equal_nan=True)
+    assert torch.equal(tanh.signbit()[x == 0], x.signbit()[x == 0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", ["x86-64", "x86-64-v4"])
+def test_the_kernels_build_for_other_levels(level, monkeypatch):
+    monkeypatch.setenv("STOKER_PLATFORM", level)
+    check(Residual(), torch.randn(1, 3, 21, 17), freeze=True)
+    slot = list(registry.entries.values())[-1]
+    assert level in {variant.platform for variant in slot.store.variants(slot.key)}
