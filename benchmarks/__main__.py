@@ -145,6 +145,36 @@ def overhead(lab: Lab, options: argparse.Namespace) -> None:
     table("12 and 120 layers, in milliseconds", [row])
 
 
+def lstm(lab: Lab, options: argparse.Namespace) -> None:
+    """The packed LSTM on ragged batches."""
+    rows = []
+    for label, times in lab.probe("lstm").items():
+        gains = [f"{times['eager'][1] / times[n][1]:.2f}x" for n in ("stoker.compile", "freeze")]
+        row = dict(zip(("batch", "threads"), label.split())) | _quartiles(times)
+        rows.append(row | {"speed-ups": ", ".join(gains)})
+    table("The packed LSTM, in milliseconds", rows)
+
+
+def bundles(lab: Lab, options: argparse.Namespace) -> None:
+    """Saving and loading. The file is in the page cache."""
+    rows, path = [], lab.folder / "bundle"
+    for name in options.model or (*SUITE, "3.3 GB of linear layers"):
+        saved = lab.probe("save", name, str(path))
+        loads = [lab.probe("load", str(path)) for _ in range(options.repeats)]
+        weights = saved["weights"]
+        rows.append(
+            {
+                "model": name,
+                "eager first call, s": f"{saved['eager']:.2f}",
+                "load to first answer, s": spread(loads, "first"),
+                "size beyond the weights": f"{(saved['size'] - weights) / 1e6:.2f} MB",
+                "extra memory to save": f"{saved['extra'] / weights:.1%}",
+                "extra memory to load": f"{median(loads, 'grown') / weights - 1:.1%}",
+            }
+        )
+    table("Bundles", rows)
+
+
 def training(lab: Lab, options: argparse.Namespace) -> None:
     """A fine-tuning step."""
     table("A training step of MiniLM, in milliseconds", [_quartiles(lab.probe("training"))])
@@ -159,7 +189,9 @@ def _quartiles(times: dict[str, list[float]]) -> dict[str, str]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (start, ragged, steady, overhead, training)}
+    parts = {
+        part.__name__: part for part in (start, ragged, steady, overhead, lstm, bundles, training)
+    }
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--model", action="append", help="only this row, such as 'ResNet-50'")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import rnn
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -56,6 +57,23 @@ class DecodeStep(nn.Module):
         return self.model(token, past_key_values=cache).logits
 
 
+class PackedLSTM(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(384, 128, 2, dropout=0.1, batch_first=True, bidirectional=True)
+
+    def forward(self, x: torch.Tensor, n: torch.Tensor, *state: torch.Tensor) -> Any:
+        packed = rnn.pack_padded_sequence(x, n.cpu(), batch_first=True, enforce_sorted=False)
+        out, (h, c) = self.lstm(packed, state)
+        return rnn.pad_packed_sequence(out, batch_first=True, total_length=n.max())[0], h, c
+
+
+def ragged_batch(batch: int) -> tuple[torch.Tensor, ...]:
+    """Inputs of PackedLSTM. The longest sequence has 63 steps, and the rest have 1 to 63."""
+    lengths = torch.cat([torch.tensor([63]), torch.randint(1, 64, (batch - 1,))])
+    return torch.randn(batch, 63, 384), lengths, *(torch.randn(4, batch, 128) for _ in "hc")
+
+
 def tokens(*shape: int) -> torch.Tensor:
     return torch.randint(1000, 20000, shape)
 
@@ -69,6 +87,9 @@ def load(name: str) -> Workload:
     torch.manual_seed(0)
     if name == "plain module":
         return plain(12)
+    if name == "3.3 GB of linear layers":
+        layers = [nn.Linear(4096, 4096) for _ in range(49)]
+        return Workload(nn.Sequential(*layers).eval(), (torch.randn(1, 4096),))
 
     import transformers
 

@@ -4,12 +4,14 @@ import copy
 import functools
 import json
 import random
+import re
 import resource
 import statistics
 import sys
 import time
 import timeit
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -202,6 +204,65 @@ def scaling(layers: int) -> dict[str, float]:
     return {
         name: min(timeit.repeat(step, number=1, repeat=15)) * 1000 for name, step in steps.items()
     }
+
+
+@torch.no_grad()
+def lstm() -> dict[str, dict[str, list[float]]]:
+    torch.manual_seed(0)
+    model, found = models.PackedLSTM().eval(), {}
+    runs = {name: compiler(name)(model) for name in ("eager", "stoker.compile", "freeze")}
+    for batch in (1, 8, 32):
+        args = models.ragged_batch(batch)
+        calls = {name: functools.partial(run, *args) for name, run in runs.items()}
+        for name in ("stoker.compile", "freeze"):
+            until_native(calls[name])
+            torch.testing.assert_close(calls[name](), calls["eager"]())
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            found[f"{batch} {threads}"] = interleaved(calls, 30)
+    return found
+
+
+def _memory(field: str) -> int:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def _peak_growth(action: Callable[[], Any]) -> int:
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _memory("VmRSS")
+    action()
+    return _memory("VmHWM") - before
+
+
+@torch.no_grad()
+def save(name: str, path: str) -> dict[str, float]:
+    import stoker
+
+    workload = models.load(name)
+    began = clock()
+    expected = workload.model(*workload.args)
+    first = clock() - began
+    torch.save((workload.args, expected), f"{path}.call")
+    bundle = stoker.export(workload.model, workload.args)
+    state = [tensor.untyped_storage() for tensor in workload.model.state_dict().values()]
+    weights = sum({storage.data_ptr(): storage.nbytes() for storage in state}.values())
+    # Weights that are mapped from a file and not yet read would count as the save's.
+    sum(tensor.sum() for tensor in workload.model.state_dict().values())
+    extra = _peak_growth(lambda: bundle.save(path))
+    return {"eager": first, "weights": weights, "size": Path(path).stat().st_size, "extra": extra}
+
+
+@torch.no_grad()
+def load(path: str) -> dict[str, float]:
+    args, expected = torch.load(f"{path}.call")
+    began, loaded = clock(), []
+    import stoker
+
+    grown = _peak_growth(lambda: loaded.append(stoker.load(path)))
+    result = loaded[0](*args)
+    first = clock() - began
+    assert stoker.stats().native_calls and (result - expected).abs().max() < 1e-3
+    return {"first": first, "grown": grown}
 
 
 def training() -> dict[str, list[float]]:

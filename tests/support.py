@@ -11,6 +11,7 @@ import time
 
 import httpx
 import torch
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import stoker
 from stoker._graph import codec, key, platform, protocol
@@ -162,3 +163,23 @@ def request_for(graph, hints=()):
     data = graph if isinstance(graph, bytes) else codec.pack(graph)
     parts = key.local_parts(data, "inductor", {})
     return protocol.BuildRequest(parts, data, hints, platform.host_platforms()[0])
+
+
+class Tagger(torch.nn.Module):
+    """A packed LSTM, as people write it."""
+
+    def __init__(self, features=384, hidden=128):
+        super().__init__()
+        self.lstm = torch.nn.LSTM(
+            features, hidden, num_layers=2, dropout=0.1, batch_first=True, bidirectional=True
+        )
+
+    def forward(self, x, n, h0, c0):
+        packed = pack_padded_sequence(x, n.cpu(), batch_first=True, enforce_sorted=False)
+        out, (h, c) = self.lstm(packed, (h0, c0))
+        return pad_packed_sequence(out, batch_first=True, total_length=n.max())[0], h, c
+
+
+def tagger_inputs(time, lengths, features=384, hidden=128, dtype=torch.float32):
+    h, c = (torch.randn(4, len(lengths), hidden, dtype=dtype) for _ in range(2))
+    return torch.randn(len(lengths), time, features, dtype=dtype), torch.tensor(lengths), h, c

@@ -37,7 +37,7 @@ SCRIPT = """
 
 
 def test_the_public_names():
-    assert stoker.__all__ == ["Stats", "StokerError", "compile", "stats", "wait"]
+    assert " ".join(stoker.__all__) == "Bundle Stats StokerError compile export load stats wait"
     assert all(hasattr(stoker, name) for name in stoker.__all__)
 
 

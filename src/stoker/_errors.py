@@ -37,6 +37,14 @@ class CorruptError(StokerError):
     """Stored bytes are missing or do not match their digest."""
 
 
+class BundleError(StokerError):
+    """A bundle cannot be read, written or run here."""
+
+
+class InputError(StokerError, ValueError):
+    """A bundle was called with arguments outside what it was exported for."""
+
+
 def describe(error: BaseException) -> str:
     """One line that names the cause, for a reason or a warning."""
     text = " ".join(str(error).strip().split("\n\n")[0].split())[:600]

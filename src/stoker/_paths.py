@@ -5,7 +5,9 @@ import functools
 import os
 import stat
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from stoker._errors import StokerError
 
@@ -27,12 +29,21 @@ def runtime_dir() -> Path:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the whole file or none of it."""
     path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
-    partial = path.with_name(f".{os.urandom(8).hex()}.partial")
+    with atomic_file(path) as file:
+        file.write(data)
+
+
+@contextlib.contextmanager
+def atomic_file(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
+    """Readers see the whole file or none of it. With `durable`, also after a power cut."""
+    partial = path.parent / f".{os.urandom(8).hex()}.partial"
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "wb") as file:
-            file.write(data)
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         os.replace(partial, path)
     except BaseException:
         with contextlib.suppress(OSError):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -76,7 +76,6 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
     if _env("STOKER_PUBLIC_KEY"):
         # Ignoring it would let a user believe that unsigned code is refused.
         raise SettingError("STOKER_PUBLIC_KEY is set, but this release does not check signatures")
-    names = (_env("STOKER_PLATFORM") or "").replace(",", " ").split()
     return Settings(
         server=_server(),
         token=_token(),
@@ -89,9 +88,14 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
         strict=strict,
         verify=verify,
         target=target,
-        platforms=tuple(_choice("STOKER_PLATFORM", name, PLATFORMS) for name in names),
+        platforms=platforms("STOKER_PLATFORM", _env("STOKER_PLATFORM") or ""),
         build=tuple(build_options.normalise(given, also=_RUNTIME_OPTIONS).items()),
     )
+
+
+def platforms(name: str, given: str | Iterable[str]) -> tuple[str, ...]:
+    levels = given.replace(",", " ").split() if isinstance(given, str) else given
+    return tuple(_choice(name, level, PLATFORMS) for level in levels)
 
 
 def parse_size(name: str, text: str) -> int:

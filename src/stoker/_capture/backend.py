@@ -51,6 +51,13 @@ def backend(
     )
 
 
+if not platform.why_not_here():
+    # Dynamo imports this module before it traces the first frame for this backend.
+    from stoker._capture import recurrent
+
+    recurrent.follow_for(backend)
+
+
 def dispatcher(
     name: str, module: fx.GraphModule, weights: Sequence[int], settings: Settings
 ) -> Compiled:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -64,6 +65,12 @@ def _without_draws_of(other_half: str, compiler: Callable[..., Any]) -> Callable
         return compiler(module, inputs)
 
     return compile_half
+
+
+def size_oblivious(on: bool) -> AbstractContextManager[object]:
+    """Whether a symbolic size may be 0 or 1."""
+    settings: Any = torch.fx.experimental._config
+    return settings.patch(backed_size_oblivious=on)  # type: ignore[no-any-return]
 
 
 def weight_places() -> Sequence[int]:

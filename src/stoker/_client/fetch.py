@@ -29,7 +29,7 @@ class Fetch:
             [variant], self.platforms, self.request.hints
         ):
             raise UnreachableError(f"{self.client.name} answered with another graph's artifact")
-        blobs = {name: self.client.blob(blob) for name, blob in variant.blobs.items()}
+        blobs = variant.read(self.client.blob)
         if not self.submitted:
             self.count("remote_hits", 1)
         return variant, blobs

@@ -36,13 +36,8 @@ def encode(
     module: fx.GraphModule, weights: Collection[int] = ()
 ) -> tuple[Graph, list[torch.Tensor]]:
     """The graph, and the constants that a call appends to its arguments."""
-    encoder = _Encoder(module)
-    graph = encoder.graph(weights)
-    try:
-        codec.validate(graph)
-    except FormatError as error:
-        raise UnsupportedError(str(error)) from None
-    return graph, encoder.constants
+    encoder = Encoder(module)
+    return encoder.graph(weights), encoder.constants
 
 
 def addresses_storage(module: fx.GraphModule) -> bool:
@@ -56,7 +51,7 @@ def addresses_storage(module: fx.GraphModule) -> bool:
     )
 
 
-class _Encoder:
+class Encoder:
     def __init__(self, module: fx.GraphModule) -> None:
         self.module = module
         self.offsets = addresses_storage(module)
@@ -87,7 +82,7 @@ class _Encoder:
         outputs = [self.layout(out) if isinstance(out, torch.Tensor) else None for out in results]
         if len(self.gpus) > 1:
             raise UnsupportedError("the graph spans several GPUs")
-        return Graph(
+        graph = Graph(
             codec.VERSION,
             names.enum_name(torch.get_default_dtype()),
             tuple(self.lowers),
@@ -95,6 +90,11 @@ class _Encoder:
             body,
             tuple(outputs),
         )
+        try:
+            codec.validate(graph)
+        except FormatError as error:
+            raise UnsupportedError(str(error)) from None
+        return graph
 
     def number_symbols(self, examples: Sequence[Any]) -> None:
         sizes = [

@@ -1,8 +1,11 @@
 """Running a Graph one operator at a time. No text of the graph becomes code."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from stoker._fx import names
 from stoker._graph import ops
@@ -81,6 +84,22 @@ class Program:
             for place in last_uses:
                 values[place] = None
         return list(self._outputs(values))
+
+
+class Uncompiled:
+    """A graph's body as what runs until native code comes. It is made ready when first needed."""
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return Program(self._block)
+
+    def __call__(self, inputs: Values) -> list[Any]:
+        # The graph has its casts in it already.
+        with torch.no_grad(), torch._C._DisableAutocast():
+            return self.program(inputs)
 
 
 def flatten(value: Any) -> list[Any]:

@@ -32,6 +32,8 @@ def resolve(name: str) -> Callable[..., Any]:
         return getattr(importlib.import_module(first), rest[0])  # type: ignore[no-any-return]
     if first == "higher_order":
         importlib.import_module(_HIGHER_ORDER_MODULES[rest[0]])
+    elif first == "stoker":
+        importlib.import_module("stoker._ops.recurrent")
     try:
         found = functools.reduce(getattr, (first, *rest), found)
     except AttributeError:

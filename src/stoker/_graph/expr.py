@@ -63,6 +63,13 @@ FUNCTIONS: dict[str, tuple[int | None, Callable[..., Any]]] = {
 }
 
 
+_SIGNS = {
+    **{"add": "+", "mul": "*", "pow": "**", "floordiv": "//", "truediv": "/", "mod": "%"},
+    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
+    **{"and": "and", "or": "or"},
+}
+
+
 def evaluate(
     expr: Expr, values: Sequence[Any], instead: Mapping[str, Callable[..., Any]] = {}
 ) -> Any:
@@ -84,6 +91,16 @@ def hold(guards: Sequence[Expr], values: Sequence[int]) -> bool:
         return all(evaluate(guard, values) for guard in guards)
     except (ArithmeticError, ValueError, TypeError, IndexError):
         return False
+
+
+def spell(expr: Expr, names: Sequence[str], nested: bool = False) -> str:
+    """The expression as a person would write it."""
+    if not isinstance(expr, Apply):
+        return names[expr.index] if isinstance(expr, Sym) else str(expr)
+    if expr.op not in _SIGNS:
+        return f"{expr.op}({', '.join(spell(arg, names) for arg in expr.args)})"
+    text = f" {_SIGNS[expr.op]} ".join(spell(arg, names, True) for arg in expr.args)
+    return f"({text})" if nested else text
 
 
 def validate(expr: Expr, symbols: int, depth: int = 0) -> None:

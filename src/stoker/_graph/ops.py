@@ -43,7 +43,11 @@ WRAPPERS = frozenset(
         "with_effects",
     )
 )
-_BUILT_IN = frozenset({"aten", "prims", "prim", "higher_order", *PYTHON})
+# _ops/recurrent.py defines these.
+OWN = frozenset(
+    f"stoker.{name}.default" for name in ("sized", "pack", "pad", "rnn", "rnn_backward")
+)
+_BUILT_IN = frozenset({"aten", "prims", "prim", "higher_order", "stoker", *PYTHON})
 _CUSTOM = re.compile(r"(?:[A-Za-z_][A-Za-z0-9_]{0,127}\.){2}[A-Za-z_][A-Za-z0-9_]{0,127}")
 # A string argument of a built-in operator picks a mode, such as "tanh" or "reflect". It can reach
 # generated code, so it may hold nothing that ends a literal or starts a comment.
@@ -53,9 +57,9 @@ KEYWORD = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 
 @functools.cache
 def tensor_ops() -> frozenset[str]:
-    """The ATen and prims operators that only compute. scripts/list-ops writes the file."""
+    """The operators that only compute. scripts/list-ops writes the file of torch's."""
     rows = (row.split() for row in Path(__file__).with_name("ops.txt").read_text().splitlines())
-    return frozenset(f"{packet}.{name}" for packet, *overloads in rows for name in overloads)
+    return OWN | {f"{packet}.{name}" for packet, *overloads in rows for name in overloads}
 
 
 def is_opaque(name: str) -> bool:

@@ -1,6 +1,6 @@
 """The messages between client and server, and the variant record that both store."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
@@ -30,6 +30,10 @@ class Variant(msgspec.Struct, frozen=True):
     # What explains the build (the log, generated source), by name.
     notes: dict[str, Digest]
     seconds: float
+
+    def read(self, blob: Callable[[str], bytes]) -> dict[str, bytes]:
+        """Its blobs by name, from a function of their digests."""
+        return {name: blob(digest) for name, digest in self.blobs.items()}
 
 
 class BuildRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

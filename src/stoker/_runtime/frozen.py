@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from stoker._errors import describe
-from stoker._fx.interpret import Program
+from stoker._fx.interpret import Uncompiled
 from stoker._graph import codec, key, model
 from stoker._graph.model import Block, Graph, Tensor
 from stoker._runtime.registry import registry
@@ -140,9 +140,8 @@ def _made(block: Block, weights: list[torch.Tensor], spec: Any) -> torch.Tensor:
     recipe = (key.digest(codec.pack((block, spec))), *map(id, weights), *_state(weights))
     tensor = _shared.get(recipe)
     if tensor is None:
-        with torch.no_grad(), torch._C._DisableAutocast():
-            [tensor] = Program(block)(weights)
-            if tensor.stride() != spec.strides:
-                tensor = tensor.new_empty_strided(spec.sizes, spec.strides).copy_(tensor)
+        [tensor] = Uncompiled(block)(weights)
+        if tensor.stride() != spec.strides:
+            tensor = tensor.new_empty_strided(spec.sizes, spec.strides).copy_(tensor)
         _shared[recipe] = tensor
     return tensor

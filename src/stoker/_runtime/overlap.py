@@ -38,6 +38,18 @@ def signature_reader(
     return signature
 
 
+def may_overlap(a: Any, b: Any) -> bool:
+    """Whether both are tensors, and the stretches of memory that they span meet."""
+    if not (has_storage(a) and has_storage(b) and a.numel() and b.numel()):
+        return False
+    return a.data_ptr() < _end(b) and b.data_ptr() < _end(a)
+
+
+def _end(tensor: torch.Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
 def layout(tensor: torch.Tensor) -> tuple[Hashable, ...]:
     return tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
 

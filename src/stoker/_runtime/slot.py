@@ -4,7 +4,7 @@ import contextlib
 import random
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import msgspec
@@ -37,6 +37,23 @@ _FIRST_PAUSE, _LAST_PAUSE = 0.5, 30.0
 _stores: dict[object, Store] = {}
 
 
+def store_of(settings: Settings) -> Store:
+    place = (settings.home, settings.max_size)
+    return _stores.setdefault(place, Store(*place))
+
+
+def keep(settings: Settings, variant: Variant, blobs: Mapping[str, bytes]) -> None:
+    """Save a variant in the local store, if that can be written."""
+    store = store_of(settings)
+    try:
+        for blob in blobs.values():
+            store.put(blob)
+        store.add(variant)
+    except OSError as error:
+        message = f"native code cannot be saved in {settings.home}: {error.strerror}"
+        registry.failed(message, message)
+
+
 class Slot(Entry):
     def __init__(
         self, name: str, graph: Graph, encoded: bytes, parts: key.Parts, settings: Settings
@@ -44,8 +61,7 @@ class Slot(Entry):
         super().__init__(name, settings.strict)
         self.graph, self.encoded, self.parts, self.settings = graph, encoded, parts, settings
         self.key: str = parts.key
-        place = (settings.home, settings.max_size)
-        self.store = _stores.setdefault(place, Store(*place))
+        self.store = store_of(settings)
         # Native code by the values of the symbols. The hot path reads this without a lock.
         self.routes: dict[Symbols, Run] = {}
         self._loaded: list[tuple[Variant, Artifact]] = []
@@ -95,6 +111,18 @@ class Slot(Entry):
                 run = self._from_loaded(symbols)
             registry.changed.notify_all()
             return run
+
+    def adopt(self, variant: Variant, blob: Callable[[str], bytes]) -> bool:
+        """Load a variant that the local store or a bundle has."""
+        with registry.changed:
+            try:
+                if all(variant != other for other, _ in self._loaded):
+                    self._loaded.append((variant, self._load(variant, variant.read(blob))))
+            except StokerError as error:
+                message = f"the stored build of {self.name} cannot be used: {error}"
+                registry.failed(type(error).__name__, message)
+                return False
+        return True
 
     def offer(self, weights: Mapping[int, Any]) -> None:
         """A model's weights by their places, to be prepared as soon as a frozen variant comes."""
@@ -179,13 +207,7 @@ class Slot(Entry):
 
     def _from_store(self, stored: list[Variant], symbols: Symbols) -> Run | None:
         for variant in protocol.matching(stored, platform.host_platforms(), symbols):
-            try:
-                blobs = {name: self.store.get(blob) for name, blob in variant.blobs.items()}
-                self._loaded.append((variant, self._load(variant, blobs)))
-            except StokerError as error:
-                message = f"the stored build of {self.name} cannot be used: {error}"
-                registry.failed(type(error).__name__, message)
-            else:
+            if self.adopt(variant, self.store.get):
                 registry.count("local_hits")
                 return self._from_loaded(symbols)
         return None
@@ -250,13 +272,7 @@ class Slot(Entry):
         if protocol.matching([v for v, _ in self._loaded], fetch.platforms, fetch.request.hints):
             return
         variant, blobs = fetch.run()
-        try:
-            for blob in blobs.values():
-                self.store.put(blob)
-            self.store.add(variant)
-        except OSError as error:
-            message = f"native code cannot be saved in {self.settings.home}: {error.strerror}"
-            registry.failed(message, message)
+        keep(self.settings, variant, blobs)
         if load:
             self._loaded.append((variant, self._load(variant, blobs)))
 

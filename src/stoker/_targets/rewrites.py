@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from stoker._targets import sequences
+
 aten = torch.ops.aten
 Function = Callable[..., Any]
 
@@ -61,6 +63,7 @@ _INDEXED = (
     aten.scatter_reduce.two,
 )
 REWRITES: dict[str, Function] = {
+    **sequences.REWRITES,
     "aten.embedding.default": _embedding,
     **{str(op): _indexed(op) for op in _INDEXED},
     **{str(op): _accumulated_in_float64(op) for op in _SUMS},

@@ -23,13 +23,13 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import CompileContext, TracingContext, compile_context
 from torch.fx.experimental import _config as shapes_config
 
-from stoker._capture import dynamo
+from stoker._capture import dynamo, recurrent
 from stoker._capture.background import frame, guard_source, identity
 from stoker._capture.background.cases import Case
 from stoker._capture.background.record import Envelope, Global, Record, library_versions
 from stoker._errors import UnsupportedError, describe
 from stoker._fx.encode import addresses_storage, encode
-from stoker._graph import codec, model
+from stoker._graph import codec, model, ops
 from stoker._runtime import overlap
 from stoker._runtime.dispatch import symbol_reader
 
@@ -52,6 +52,21 @@ def trace(
     dynamic: bool | None,
 ) -> bytes:
     """A pickled Envelope. Raises UnsupportedError where the in-process route is needed."""
+    data, has_sequences = _trace(call, case, varying, history, dynamic)
+    if has_sequences and dynamic is not False:
+        # Batch and time always vary, down to 1, so one trace is made for all of their sizes.
+        with contextlib.suppress(Exception), dynamo.size_oblivious(True):
+            return _trace(call, case, frozenset(range(len(case.sizes))), history, dynamic)[0]
+    return data
+
+
+def _trace(
+    call: tuple[Any, tuple[Any, ...], dict[str, Any]],
+    case: Case,
+    varying: frozenset[int],
+    history: bytes | None,
+    dynamic: bool | None,
+) -> tuple[bytes, bool]:
     memory = pickle.loads(history) if history else pgo.CodeState()
     pgo._CODE_STATE = collections.defaultdict(lambda: memory)
     if dynamic is None:
@@ -63,6 +78,7 @@ def trace(
     with (
         torch._dynamo.config.patch(_CONFIG),
         contextlib.nullcontext() if dynamic is None else set_enable_dynamic(dynamic),
+        recurrent.in_dynamo(),
         utils.get_metrics_context(),
         utils.dynamo_timed("stoker"),
         torch_function_mode_stack_state_mgr,
@@ -95,7 +111,8 @@ def trace(
     named = {name for kind, name in found.values() if kind == "module"}
     needed = writer.modules | pickler.modules | named
     modules = sorted(name for name in needed if name.partition(".")[0] != "stoker")
-    return pickle.dumps(Envelope(modules, library_versions(modules), buffer.getvalue()))
+    envelope = Envelope(modules, library_versions(modules), buffer.getvalue())
+    return pickle.dumps(envelope), backend.has_sequences
 
 
 def _run_dynamo(call: tuple[Any, ...], backend: "_Backend") -> Any:
@@ -125,6 +142,7 @@ class _Backend:
     def __init__(self) -> None:
         self.fields: dict[str, Any] = {}
         self.conditions: list[str] = []
+        self.has_sequences = False
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         _check_everything_is_guarded(module)
@@ -151,6 +169,7 @@ class _Backend:
     def _keep(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         facts: Any = TracingContext.get().fw_metadata
         graph, literals = encode(module, frozenset(dynamo.weight_places()))
+        self.has_sequences = any(node.op in ops.OWN for node in graph.body.nodes)
         written = set(model.mutated_inputs(graph))
         tensors = [place for place, value in enumerate(inputs) if isinstance(value, torch.Tensor)]
         views = {
@@ -238,6 +257,9 @@ def _global(name: str, code: types.CodeType) -> Global:
         return "graph", None
     if value is vars(builtins):
         return "builtins", None
+    if type(value) is dict and value.get("__name__", "").startswith("namedtuple_"):
+        # The globals of a named tuple's constructor, which belong to no module and never change.
+        return "value", value
     if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
         return "module", value.__name__
     if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):

@@ -16,7 +16,7 @@ import torch
 from stoker._capture.background import checks
 from stoker._capture.background.record import Envelope, Record, library_versions
 from stoker._errors import UnsupportedError
-from stoker._fx.interpret import Program
+from stoker._fx.interpret import Uncompiled
 from stoker._graph import codec
 from stoker._graph.model import Graph
 from stoker._runtime import overlap
@@ -69,7 +69,7 @@ class Trace:
                 slot.offer(self._weights(function))
         if slot.route(self.record.symbols, wait=False) is None:
             # Made now, so that no call has to.
-            _ = self._program
+            _ = self._uncompiled.program
 
     def _weights(self, function: Any) -> dict[int, Any]:
         scope = {"L": {"function": function}, "G": self._scope}
@@ -80,16 +80,8 @@ class Trace:
     @cached_property
     def dispatcher(self) -> Dispatcher:
         graph = codec.unpack(self.record.graph, Graph, "graph")
+        self._uncompiled = Uncompiled(graph.body)
         return Dispatcher(self.name, graph, self.record.literals, self.settings, self._uncompiled)
-
-    @cached_property
-    def _program(self) -> Program:
-        return Program(self.dispatcher.graph.body)
-
-    def _uncompiled(self, args: list[Any]) -> Sequence[Any]:
-        # The graph has its casts in it already.
-        with torch.no_grad(), torch._C._DisableAutocast():
-            return self._program(args)
 
     def _graph(self, *args: Any) -> Sequence[Any]:
         if self._signature is not None and self._signature(args) != self._traced:
@@ -105,5 +97,5 @@ class Trace:
 
     def _global(self, kind: str, value: Any) -> Any:
         if kind == "module":
-            return sys.modules[value]
+            return importlib.import_module(value)
         return {"graph": self._graph, "builtins": vars(builtins)}.get(kind, value)

@@ -24,6 +24,11 @@ def needs_eager_kernel(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     values = interpret.flatten([args, list(kwargs.values())])
     if op.split(".")[1] in _ALWAYS:
         return True
+    # stoker's kernel for a recurrent layer goes forwards, in float32.
+    if op == "stoker.rnn_backward.default":
+        return True
+    if op == "stoker.rnn.default":
+        return bool(args[0].dtype != torch.float32)
     if op.startswith(_VARIANCES) and _has_single_element(args[0]):
         return True
     # Inductor generates no code for complex numbers, and its fallbacks mishandle the lazy bits.

@@ -1,6 +1,7 @@
 """stoker's own operators (native/kernels.h), as passes name them and as Inductor sees them."""
 
 import enum
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,8 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stoker._ops import recurrent
+
 # The colon keeps these names off the allow-list, so only a pass can put them in a graph.
 LINEAR, CONVOLVE, ATTEND = "kernel:linear", "kernel:convolve", "kernel:attend"
+# A recurrent layer as clients send it, and one whose weights are packed.
+RNN, PACKED_RNN = "stoker.rnn.default", "kernel:recur"
 # The width of a packed panel, as in native/vector.h. Passes use the kernels on these platforms.
 PANELS = {"x86-64-v3": 16, "x86-64-v4": 32}
 NAMESPACE = "stoker_kernel"
@@ -62,6 +67,15 @@ def _attend_result(query: Tensor, *_: Any) -> Tensor:
     return query.new_empty((batch, length, heads, size))
 
 
+@declare(
+    "recur(Tensor x, Tensor? batch_sizes, Tensor h, Tensor? c, int mode, int layout, "
+    + ", ".join(f"Tensor? weight{place}" for place in range(10))
+    + ") -> (Tensor, Tensor, Tensor)"
+)
+def _recur_result(x: Tensor, batch_sizes: Any, h: Tensor, c: Tensor | None, *_: Any) -> Any:
+    return recurrent.layer_results(x, h, c)
+
+
 def dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
@@ -101,10 +115,35 @@ def _attend(
     return _ops.attend(*map(by_rows, (query, key, value)), mask, causal, scale).transpose(1, 2)
 
 
+def recur(
+    x: Tensor,
+    batch_sizes: Tensor | None,
+    h: Tensor,
+    c: Tensor | None,
+    weights: Sequence[Tensor],
+    mode: str,
+    bias: bool,
+    bidirectional: bool,
+    layout: Layout = Layout.BY_OUTPUT,
+) -> Any:
+    # Five places for each direction: two weights, two biases and a projection.
+    places: list[Tensor | None] = []
+    each = len(weights) // (1 + bidirectional)
+    for own in (weights[:each], weights[each:]):
+        places += [*own[:2], *[None] * (0 if bias else 2), *own[2:], *[None] * 5][:5]
+    tensors = map(dense, (x, batch_sizes, h, c))
+    return _ops.recur(*tensors, recurrent.MODES.index(mode), int(layout), *map(dense, places))
+
+
 def _require(condition: Any) -> None:
     """Passes see only the hinted sizes. Looking at a symbolic condition makes it a guard."""
     if not condition:
         raise RuntimeError("the sizes of a kernel's operands do not match")
 
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {LINEAR: _linear, CONVOLVE: _convolve, ATTEND: _attend}
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    LINEAR: _linear,
+    CONVOLVE: _convolve,
+    ATTEND: _attend,
+    PACKED_RNN: functools.partial(recur, layout=Layout.PACKED),
+}

@@ -30,6 +30,8 @@ class _Lowering(interpret.Lowering):
         if ops.is_opaque(node.op) or (self.on_cpu and names.is_random(node.op)):
             return site
         function = REWRITES.get(node.op) or super().function(node)
+        if node.op == kernels.RNN:
+            function = kernels.recur
         if not self.on_cpu or node.op not in ops.tensor_ops():
             return function
 

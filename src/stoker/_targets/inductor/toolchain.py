@@ -19,7 +19,7 @@ from stoker._paths import runtime_dir, write_atomically
 _NATIVE = Path(__file__).with_name("native")
 _TORCH = Path(torch.__file__).parent
 # The source file of each kernel. One is compiled when a graph first calls it.
-_KERNELS = {"linear": "layers", "convolve": "layers", "attend": "attention"}
+_KERNELS = {"linear": "layers", "convolve": "layers", "attend": "attention", "recur": "recurrent"}
 # No fast-math flag: they change results, and one sets flush-to-zero in the process that loads.
 _FLAGS = (
     "-std=c++20 -O3 -DNDEBUG -fPIC -fopenmp -w -fvisibility=hidden -fno-trapping-math"

@@ -22,4 +22,10 @@ void convolve(Handle x, Handle weight, int64_t layout, int64_t n, Handle scale, 
 void attend(Handle query, Handle key, Handle value, Handle mask, bool causal, double scale,
             Handle* out);
 
+// x is [rows][features] with batch sizes, and [time][batch][features] without. Each direction has
+// five weights: for the input and the state, their biases, and a projection.
+void recur(Handle x, Handle batch_sizes, Handle h0, Handle c0, int64_t mode, int64_t layout,
+           Handle, Handle, Handle, Handle, Handle, Handle, Handle, Handle, Handle, Handle,
+           Handle* out, Handle* h, Handle* c);
+
 }  // namespace stoker

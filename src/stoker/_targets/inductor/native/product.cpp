@@ -26,10 +26,14 @@ template <int R>
                                  const float* w, Ahead ahead, float* totals, int64_t stride,
                                  bool anew) {
   const float* x[R];
-  Vec sum[2 * R];
+  // One or two rows take turns between sets of sums, or each addition would wait for the last.
+  constexpr int kSets = R > 2 ? 1 : 4 / R;
+  Vec sets[kSets][2 * R];
+#pragma GCC unroll 16
+  for (int i = 0; i < kSets * 2 * R; i++) sets[i / (2 * R)][i % (2 * R)] = Vec{};
 #pragma GCC unroll 8
-  for (int r = 0; r < R; r++) x[r] = rows[r] + first, sum[2 * r] = sum[2 * r + 1] = Vec{};
-  const auto step = [&](int64_t at) __attribute__((always_inline)) {
+  for (int r = 0; r < R; r++) x[r] = rows[r] + first;
+  const auto step = [&](int64_t at, Vec* sum) __attribute__((always_inline)) {
     const Vec left = load(w), right = load(w + kLanes);
     w += kPanel;
 #pragma GCC unroll 8
@@ -43,14 +47,18 @@ template <int R>
   for (; k + 4 <= count; k += 4) {
     __builtin_prefetch(ahead.at, 0, 2);
     ahead.at += ahead.step;
-    step(k), step(k + 1), step(k + 2), step(k + 3);
+    step(k, sets[0]), step(k + 1, sets[1 % kSets]);
+    step(k + 2, sets[2 % kSets]), step(k + 3, sets[3 % kSets]);
   }
 #pragma GCC unroll 1
-  for (; k < count; k++) step(k);
+  for (; k < count; k++) step(k, sets[0]);
 #pragma GCC unroll 16
   for (int i = 0; i < 2 * R; i++) {
     float* at = totals + i / 2 * stride + i % 2 * kLanes;
-    store(at, anew ? sum[i] : load(at) + sum[i]);
+    Vec sum = sets[0][i];
+#pragma GCC unroll 4
+    for (int set = 1; set < kSets; set++) sum += sets[set][i];
+    store(at, anew ? sum : load(at) + sum);
   }
 }
 

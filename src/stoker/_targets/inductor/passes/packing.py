@@ -70,6 +70,12 @@ def prepack(draft: Draft, panel: int) -> None:
     """Each weight in the order in which its kernel reads it."""
 
     def rule(call: Value) -> Value | None:
+        if call.op == kernels.RNN:
+            x, sizes, h, c, weights, *kind = call.args
+            if not all(w.fixed and (w.is_float32(1) or w.is_float32(2)) for w in weights):
+                return None
+            packed = tuple(_packed(draft, w, panel) if w.is_float32(2) else w for w in weights)
+            return draft.call_as(call.example, kernels.PACKED_RNN, x, sizes, h, c, packed, *kind)
         if call.op not in (kernels.LINEAR, kernels.CONVOLVE):
             return None
         weight, layout = call.args[1], Layout.PACKED
@@ -80,15 +86,18 @@ def prepack(draft: Draft, panel: int) -> None:
         else:
             taps_first = _dense(draft, draft.call("permute", weight, (0, 2, 3, 1)))
             rows = draft.call("view", taps_first, (call.kwargs["n"], call.kwargs["depth"]))
-        *points, n, depth = rows.example.shape
-        if n % panel:
-            rows = draft.call("constant_pad_nd", rows, (0, 0, 0, -n % panel))
-        panels = draft.call("view", rows, (*points, -1, panel, depth))
-        packed = _dense(draft, draft.call("transpose.int", panels, -1, -2))
-        facts = call.kwargs | {"layout": int(layout)}
-        return draft.call_as(call.example, call.op, call.args[0], packed, **facts)
+        facts, weight = call.kwargs | {"layout": int(layout)}, _packed(draft, rows, panel)
+        return draft.call_as(call.example, call.op, call.args[0], weight, **facts)
 
     draft.rewrite(rule)
+
+
+def _packed(draft: Draft, rows: Value, panel: int) -> Value:
+    *points, n, depth = rows.example.shape
+    if n % panel:
+        rows = draft.call("constant_pad_nd", rows, (0, 0, 0, -n % panel))
+    panels = draft.call("view", rows, (*points, -1, panel, depth))
+    return _dense(draft, draft.call("transpose.int", panels, -1, -2))
 
 
 def _dense(draft: Draft, value: Value) -> Value:

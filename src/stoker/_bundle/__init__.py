@@ -1,0 +1,1 @@
+"""Bundles: one file with a graph, its native code and its weights."""

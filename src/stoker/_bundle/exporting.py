@@ -1,0 +1,71 @@
+"""From a model to a Bundle."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from stoker import _settings
+from stoker._bundle import file
+from stoker._bundle.bundle import Bundle
+from stoker._bundle.runner import Runner
+from stoker._client.fetch import Fetch
+from stoker._client.http import Client
+from stoker._errors import BuildError, CorruptError, UnreachableError, UnsupportedError
+from stoker._graph import codec, key, platform, protocol
+from stoker._graph.protocol import BuildRequest, Variant
+from stoker._runtime.registry import registry
+from stoker._runtime.slot import keep, store_of
+from stoker._settings import Settings
+
+
+def export(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    dynamic_shapes: Any,
+    platforms: Sequence[str] | None,
+    options: Mapping[str, object] | None,
+) -> Bundle:
+    settings = _settings.read(options)
+    if reason := platform.why_not_here():
+        raise UnsupportedError(reason)
+    if platforms is None:
+        platforms = (platform.host_platforms()[0], *settings.platforms)
+    levels = sorted(set(_settings.platforms("platforms", platforms)))
+    # This uses torch's private API, so it waits for the check of its version.
+    from stoker._bundle import tracing
+
+    traced = tracing.trace(model, args, kwargs, dynamic_shapes, settings)
+    registry.count("traces")
+    encoded = codec.pack(traced.graph)
+    parts = key.local_parts(encoded, settings.target, dict(settings.build))
+    entries, variants = {file.GRAPH: encoded}, []
+    for level in () if settings.policy == "off" else levels:
+        variant, blobs = _obtain(BuildRequest(parts, encoded, traced.hints, level), settings)
+        entries |= {file.blob_name(variant.blobs[name]): blob for name, blob in blobs.items()}
+        # The log and the time differ from build to build, and the bundle's bytes should not.
+        variants.append(msgspec.structs.replace(variant, notes={}, seconds=0.0))
+    manifest = msgspec.structs.replace(traced.manifest, variants=tuple(variants))
+    code = {name: memoryview(protocol.compress(data)) for name, data in entries.items()}
+    return Bundle(Runner(manifest, traced.graph, code, traced.weights, settings))
+
+
+def _obtain(request: BuildRequest, settings: Settings) -> tuple[Variant, dict[str, bytes]]:
+    store, levels = store_of(settings), [request.platform]
+    for variant in protocol.matching(store.variants(request.parts.key), levels, request.hints):
+        try:
+            blobs = variant.read(store.get)
+        except CorruptError:
+            continue
+        registry.count("local_hits")
+        return variant, blobs
+    if settings.policy == "offline":
+        raise BuildError(f"the policy is offline, and the local store has no {levels[0]} build")
+    fetch = Fetch(Client(settings), request, levels, calls=lambda: 1, count=registry.count)
+    try:
+        variant, blobs = fetch.run()
+    except (UnreachableError, CorruptError):
+        variant, blobs = fetch.run()
+    keep(settings, variant, blobs)
+    return variant, blobs

@@ -1,0 +1,1 @@
+"""stoker's own operators, and the stand-ins that put them into a trace. Imports no Dynamo."""
