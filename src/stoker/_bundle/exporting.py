@@ -1,6 +1,6 @@
 """From a model to a Bundle."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -8,11 +8,12 @@ import msgspec
 from stoker import _settings
 from stoker._bundle import file
 from stoker._bundle.bundle import Bundle
+from stoker._bundle.manifest import Manifest
 from stoker._bundle.runner import Runner
 from stoker._client.fetch import Fetch
 from stoker._client.http import Client
 from stoker._errors import BuildError, CorruptError, UnreachableError, UnsupportedError
-from stoker._graph import codec, key, platform, protocol
+from stoker._graph import codec, expr, key, platform, protocol
 from stoker._graph.protocol import BuildRequest, Variant
 from stoker._runtime.registry import registry
 from stoker._runtime.slot import keep, store_of
@@ -40,15 +41,31 @@ def export(
     registry.count("traces")
     encoded = codec.pack(traced.graph)
     parts = key.local_parts(encoded, settings.target, dict(settings.build))
-    entries, variants = {file.GRAPH: encoded}, []
+    entries = {file.GRAPH: encoded}
+    variants: list[Variant] = []
     for level in () if settings.policy == "off" else levels:
-        variant, blobs = _obtain(BuildRequest(parts, encoded, traced.hints, level), settings)
-        entries |= {file.blob_name(variant.blobs[name]): blob for name, blob in blobs.items()}
-        # The log and the time differ from build to build, and the bundle's bytes should not.
-        variants.append(msgspec.structs.replace(variant, notes={}, seconds=0.0))
+        for hints in _telling_sizes(traced.manifest, traced.hints):
+            if protocol.matching(variants, [level], hints):
+                continue
+            variant, blobs = _obtain(BuildRequest(parts, encoded, hints, level), settings)
+            entries |= {file.blob_name(variant.blobs[name]): blob for name, blob in blobs.items()}
+            # The log and the time differ from build to build, and the bundle's bytes should not.
+            variants.append(msgspec.structs.replace(variant, notes={}, seconds=0.0))
     manifest = msgspec.structs.replace(traced.manifest, variants=tuple(variants))
     code = {name: memoryview(protocol.compress(data)) for name, data in entries.items()}
     return Bundle(Runner(manifest, traced.graph, code, traced.weights, settings))
+
+
+def _telling_sizes(manifest: Manifest, hints: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """The example's sizes, and those across 1, where a compiler's guards tend to cut."""
+    yield hints
+    for place, symbol in enumerate(manifest.symbols):
+        size = 2 if hints[place] == 1 else 1
+        other = (*hints[:place], size, *hints[place + 1 :])
+        if (symbol.least or 0) <= size <= (symbol.most or size) and expr.hold(
+            manifest.rules, other
+        ):
+            yield other
 
 
 def _obtain(request: BuildRequest, settings: Settings) -> tuple[Variant, dict[str, bytes]]:

@@ -81,9 +81,8 @@ class Runner:
             slot.offer({place: self._inputs[place] for place in dispatcher.weight_places()})
         own = [variant for variant in self.manifest.variants if variant.parts.key == slot.key]
         for here in platform.host_platforms():
-            for variant in (variant for variant in own if variant.platform == here):
-                if slot.adopt(variant, self._blob):
-                    return dispatcher
+            if sum(slot.adopt(variant, self._blob) for variant in own if variant.platform == here):
+                return dispatcher
         message = (
             f"the bundle {name} has no native code for this platform, torch and these options;"
             " it runs uncompiled until the local store or a server has some"

@@ -17,6 +17,7 @@ from torch._inductor import codecache, compile_fx, config, cpu_vec_isa, ir
 from torch._inductor.codegen import cpp, cpp_wrapper_cpu
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
+from torch._subclasses import fake_impls
 from torch.fx.experimental import _config as shapes_config
 
 from stoker._errors import UnsupportedError
@@ -145,6 +146,7 @@ def _own_runtime(platform: str) -> Iterator[None]:
             (wrapper, "_codegen_aoti_model_class", _nothing),
             (wrapper, "generate_input_output_runtime_checks", _nothing),
             (ir.FallbackKernel, "codegen", calls.write_call),
+            (fake_impls, "_compute_stride", _view_strides),
             (cpp.CppKernel, "decide_parallel_depth", _parallel_depth),
         )
         for owner, name, replacement in changes:
@@ -166,7 +168,13 @@ def _nothing(_: object) -> None:
     pass
 
 
+_stock_view_strides: Any = fake_impls._compute_stride
 _stock_parallel_depth: Any = cpp.CppKernel.decide_parallel_depth
+
+
+def _view_strides(*layout: Any, size_oblivious: bool = False) -> Any:
+    """Inductor forgets here that a size may be 1, and would guard that it is not."""
+    return _stock_view_strides(*layout, size_oblivious or shapes_config.backed_size_oblivious)
 
 
 def _parallel_depth(kernel: Any, most: Any, threads: int) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import is_contiguous_or_false
 
 from stoker._ops import recurrent
 
@@ -77,7 +78,10 @@ def _recur_result(x: Tensor, batch_sizes: Any, h: Tensor, c: Tensor | None, *_: 
 
 
 def dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
+    # Asking `contiguous` would put a guard on every size that could be 1.
+    if tensor is None or is_contiguous_or_false(tensor):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _linear(x: Tensor, weight: Tensor, layout: int, n: int, depth: int, **end: Any) -> Any:
