@@ -137,6 +137,18 @@ def steady(lab: Lab, options: argparse.Namespace) -> None:
     table("Speed-up over stock, geometric mean", [gains])
 
 
+def targets(lab: Lab, options: argparse.Namespace) -> None:
+    """IREE and XLA, through stoker.compile and by themselves, on weights that are aligned."""
+    contenders, rows = ["eager", "stoker.compile", "IREE", "bare IREE", "XLA", "bare XLA"], []
+    for name in options.model or SUITE:
+        for threads, times in lab.probe("steady", name, contenders, True).items():
+            del times["FLOP limit"]
+            costs = [f"{times[n][1] / times[f'bare {n}'][1]:.2f}x" for n in ("IREE", "XLA")]
+            row = {"model": name, "threads": threads, **_quartiles(times)}
+            rows.append(row | {"over bare": ", ".join(costs)})
+    table("The other targets, in milliseconds", rows)
+
+
 def overhead(lab: Lab, options: argparse.Namespace) -> None:
     """What a call costs, and how the client's work grows with the graph."""
     table("Two operators on 8 elements, in microseconds", [_quartiles(lab.probe("overhead"))])
@@ -190,7 +202,8 @@ def _quartiles(times: dict[str, list[float]]) -> dict[str, str]:
 
 def main() -> None:
     parts = {
-        part.__name__: part for part in (start, ragged, steady, overhead, lstm, bundles, training)
+        part.__name__: part
+        for part in (start, ragged, steady, targets, overhead, lstm, bundles, training)
     }
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")

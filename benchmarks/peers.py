@@ -1,6 +1,7 @@
 """What stoker is compared with, beside torch itself."""
 
 import functools
+import sys
 import timeit
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,22 @@ def onnx_runtime(workload: Workload) -> Callable[[], torch.Tensor]:
     session = onnxruntime.InferenceSession(_as_onnx(workload), options, ["CPUExecutionProvider"])
     feed = {given.name: arg.numpy() for given, arg in zip(session.get_inputs(), workload.args)}
     return lambda: torch.from_numpy(session.run(None, feed)[0])
+
+
+def bare_runtime(call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    """The executable of a call through IREE or XLA, on the dense and aligned tensors that the call
+    gave it. That leaves the runtime's own import of them, and its run."""
+    seen = {}
+
+    def note(frame: Any, event: str, _: Any) -> None:
+        if event == "call" and "tensors" in frame.f_locals and frame.f_code.co_name == "run":
+            seen.update(frame.f_locals, execute=frame.f_back.f_locals["execute"])
+
+    sys.setprofile(note)
+    shape = call().shape
+    sys.setprofile(None)
+    execute, given = seen["execute"], [seen[name] for name in ("sizes", "tensors", "threads")]
+    return lambda: torch.from_dlpack(execute(*given)[0]).view(shape)
 
 
 def flop_limit(workload: Workload) -> float:

@@ -35,6 +35,8 @@ def compiler(contender: str, dynamic: bool | None = None) -> Callable[..., Any]:
         "backend": functools.partial(torch.compile, backend="stoker"),
         "stoker.compile": background,
         "freeze": functools.partial(background, options={"freeze": True}),
+        "IREE": functools.partial(background, options={"target": "iree"}),
+        "XLA": functools.partial(background, options={"target": "xla"}),
     }[contender]
     return functools.partial(compile, dynamic=dynamic)
 
@@ -125,9 +127,13 @@ def interleaved(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, l
 
 
 @torch.no_grad()
-def steady(name: str, contenders: list[str]) -> dict[int, dict[str, list[float]]]:
+def steady(
+    name: str, contenders: list[str], align: bool = False
+) -> dict[int, dict[str, list[float]]]:
     """Each contender's milliseconds on 1 and 2 threads. All are checked against float64."""
     workload, found = models.load(name), {}
+    for tensor in workload.model.state_dict(keep_vars=True).values() if align else ():
+        tensor.data = tensor.data.clone()
     wide = [arg.double() if arg.is_floating_point() else arg for arg in workload.args]
     exact = copy.deepcopy(workload.model).double()(*wide)
     eager_error = (workload.model(*workload.args) - exact).abs().max()
@@ -147,6 +153,8 @@ def steady(name: str, contenders: list[str]) -> dict[int, dict[str, list[float]]
 def _ready(workload: models.Workload, contender: str) -> Callable[[], torch.Tensor]:
     if contender == "ONNX Runtime":
         return peers.onnx_runtime(workload)
+    if contender.startswith("bare "):
+        return peers.bare_runtime(_ready(workload, contender.removeprefix("bare ")))
     call = workload.compiled(compiler(contender, workload.dynamic))
     # Dynamo reads this from the global settings, not from `options`.
     with torch._inductor.config.patch(freezing=contender == "stock freezing"):
@@ -280,7 +288,7 @@ def training() -> dict[str, list[float]]:
         step()
         calls[contender] = step
     until_native(calls["backend"])
-    return interleaved(calls, 20)
+    return interleaved(calls, 60)
 
 
 if __name__ == "__main__":

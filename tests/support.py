@@ -183,3 +183,12 @@ class Tagger(torch.nn.Module):
 def tagger_inputs(time, lengths, features=384, hidden=128, dtype=torch.float32):
     h, c = (torch.randn(4, len(lengths), hidden, dtype=dtype) for _ in range(2))
     return torch.randn(len(lengths), time, features, dtype=dtype), torch.tensor(lengths), h, c
+
+
+def resnet18():
+    import transformers
+
+    config = transformers.ResNetConfig(
+        layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512]
+    )
+    return transformers.ResNetForImageClassification(config)

@@ -1,13 +1,14 @@
 """Real models, natively and with eager's results."""
 
 import copy
+import itertools
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support import assert_as_accurate, native, only_native_calls
+from support import assert_as_accurate, native, only_native_calls, resnet18
 
 import stoker
 
@@ -15,33 +16,27 @@ pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def resnet18(transformers):
-    config = transformers.ResNetConfig(
-        layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512]
-    )
-    return transformers.ResNetForImageClassification(config)
+SUITE = ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", "microsoft/resnet-50"]
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "target"),
     [
-        "sentence-transformers/all-MiniLM-L6-v2",
-        "distilbert/distilgpt2",
-        "microsoft/resnet-50",
-        "google/vit-base-patch16-224",
-        "ResNet-18",
+        *itertools.product(SUITE, ["inductor", "iree", "xla"]),
+        ("google/vit-base-patch16-224", "inductor"),
+        ("ResNet-18", "inductor"),
     ],
 )
 @torch.no_grad()
-def test_as_accurate_as_eager_and_built_once(name):
+def test_as_accurate_as_eager_and_built_once(name, target):
     import transformers
 
     load = transformers.AutoModel.from_pretrained
-    model = (resnet18(transformers) if name == "ResNet-18" else load(name)).eval()
+    model = (resnet18() if name == "ResNet-18" else load(name)).eval()
     sees = model.main_input_name == "pixel_values"
     x = torch.randn(1, 3, 224, 224) if sees else torch.randint(1000, 9000, (4, 32))
     exact = copy.deepcopy(model).double()(x.double() if sees else x)[0]
-    run = native(model)
+    run = native(model, {"target": target})
     run(x)
     before = stoker.stats()
     with only_native_calls():

@@ -76,6 +76,7 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
     if _env("STOKER_PUBLIC_KEY"):
         # Ignoring it would let a user believe that unsigned code is refused.
         raise SettingError("STOKER_PUBLIC_KEY is set, but this release does not check signatures")
+    build = build_options.normalise(given, also=_RUNTIME_OPTIONS)
     return Settings(
         server=_server(),
         token=_token(),
@@ -89,7 +90,8 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
         verify=verify,
         target=target,
         platforms=platforms("STOKER_PLATFORM", _env("STOKER_PLATFORM") or ""),
-        build=tuple(build_options.normalise(given, also=_RUNTIME_OPTIONS).items()),
+        # They all steer Inductor, so they would only split another target's keys.
+        build=tuple(build.items()) if target == "inductor" else (),
     )
 
 

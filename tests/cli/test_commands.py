@@ -4,7 +4,7 @@ import pytest
 from support import cli, free_port
 
 
-@pytest.mark.parametrize("command", ["serve", "run", "status", "stop", "doctor"])
+@pytest.mark.parametrize("command", ["serve", "run", "status", "stop", "doctor", "show", "diff"])
 def test_help(command):
     done = cli(command, "--help")
     assert done.returncode == 0 and f"stoker {command}" in done.stdout

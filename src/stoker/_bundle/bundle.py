@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stoker._bundle.arrays import ArrayRunner
     from stoker._bundle.runner import Runner
 
 
 class Bundle:
     """A model that needs no source, server or compiler. `export` and `load` make one."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner | ArrayRunner) -> None:
         self._runner = runner
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """From a model to a Bundle."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from stoker._bundle.manifest import Manifest
 from stoker._bundle.runner import Runner
 from stoker._client.fetch import Fetch
 from stoker._client.http import Client
-from stoker._errors import BuildError, CorruptError, UnreachableError, UnsupportedError
+from stoker._errors import BuildError, CorruptError, StokerError, UnreachableError, UnsupportedError
 from stoker._graph import codec, expr, key, platform, protocol
 from stoker._graph.protocol import BuildRequest, Variant
 from stoker._runtime.registry import registry
@@ -48,9 +49,13 @@ def export(
             if protocol.matching(variants, [level], hints):
                 continue
             variant, blobs = _obtain(BuildRequest(parts, encoded, hints, level), settings)
-            entries |= {file.blob_name(variant.blobs[name]): blob for name, blob in blobs.items()}
-            # The log and the time differ from build to build, and the bundle's bytes should not.
-            variants.append(msgspec.structs.replace(variant, notes={}, seconds=0.0))
+            notes = _code_of(variant, settings)
+            entries |= {
+                file.blob_name(key.digest(b)): b for b in (*blobs.values(), *notes.values())
+            }
+            variants.append(
+                msgspec.structs.replace(variant, notes={n: variant.notes[n] for n in notes})
+            )
     manifest = msgspec.structs.replace(traced.manifest, variants=tuple(variants))
     code = {name: memoryview(protocol.compress(data)) for name, data in entries.items()}
     return Bundle(Runner(manifest, traced.graph, code, traced.weights, settings))
@@ -59,6 +64,9 @@ def export(
 def _telling_sizes(manifest: Manifest, hints: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     """The example's sizes, and those across 1, where a compiler's guards tend to cut."""
     yield hints
+    # XLA needs a variant for every size, so no one size tells more than another.
+    if manifest.target == "xla":
+        return
     for place, symbol in enumerate(manifest.symbols):
         size = 2 if hints[place] == 1 else 1
         other = (*hints[:place], size, *hints[place + 1 :])
@@ -66,6 +74,20 @@ def _telling_sizes(manifest: Manifest, hints: tuple[int, ...]) -> Iterator[tuple
             manifest.rules, other
         ):
             yield other
+
+
+def _code_of(variant: Variant, settings: Settings) -> dict[str, bytes]:
+    """The generated source, for `stoker show`. The log stays out: it names the worker's files."""
+    store, found = store_of(settings), {}
+    for name in variant.notes.keys() - {"graph", "log"}:
+        with contextlib.suppress(StokerError, OSError):
+            try:
+                found[name] = store.get(variant.notes[name])
+            except CorruptError:
+                if settings.policy != "offline":
+                    found[name] = Client(settings).blob(variant.notes[name])
+                    store.put(found[name])
+    return found
 
 
 def _obtain(request: BuildRequest, settings: Settings) -> tuple[Variant, dict[str, bytes]]:
@@ -85,4 +107,5 @@ def _obtain(request: BuildRequest, settings: Settings) -> tuple[Variant, dict[st
     except (UnreachableError, CorruptError):
         variant, blobs = fetch.run()
     keep(settings, variant, blobs)
+    store.remember(request)
     return variant, blobs

@@ -66,6 +66,12 @@ def blob_name(digest: str) -> str:
     return f"stoker/blob/{digest}"
 
 
+def blob(entries: Mapping[str, memoryview], digest: str) -> bytes:
+    if blob_name(digest) not in entries:
+        raise BundleError(f"the bundle lacks the blob {digest[:12]}")
+    return protocol.decompress(bytes(entries[blob_name(digest)]), protocol.MAX_BLOB)
+
+
 def write(path: Path, contents: Contents) -> None:
     checksum = xxhash.xxh3_128()
     try:

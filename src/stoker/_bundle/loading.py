@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from stoker import _settings
-from stoker._bundle import file, storages
+from stoker._bundle import file
 from stoker._bundle.bundle import Bundle
-from stoker._bundle.runner import Runner
 from stoker._errors import BundleError, FormatError
-from stoker._graph import codec, protocol
+from stoker._graph import codec, platform, protocol
 
 
 def load(path: Path, options: Mapping[str, object] | None) -> Bundle:
@@ -19,10 +18,16 @@ def load(path: Path, options: Mapping[str, object] | None) -> Bundle:
     try:
         code = {name: contents.entries[name] for name in (file.GRAPH, *map(file.blob_name, blobs))}
         graph = codec.decode(protocol.decompress(bytes(code[file.GRAPH]), codec.MAX_BYTES))
-        weights = storages.from_views(contents.views, contents.entries)
-        if missing := {*filter(None, manifest.weights), *manifest.state} - weights.keys():
+        if missing := {*filter(None, manifest.weights), *manifest.state} - contents.views.keys():
             raise KeyError(min(missing))
-        return Bundle(Runner(manifest, graph, code, weights, settings))
+        if not platform.torch_build():
+            from stoker._bundle.arrays import ArrayRunner
+
+            return Bundle(ArrayRunner(contents, graph))
+        from stoker._bundle import runner, storages
+
+        weights = storages.from_views(contents.views, contents.entries)
+        return Bundle(runner.Runner(manifest, graph, code, weights, settings))
     except KeyError as error:
         raise BundleError(f"{path} is malformed: it lacks {error}") from None
     except (FormatError, ValueError) as error:

@@ -1,6 +1,6 @@
 """What a bundle's inputs must be, checked with errors that name the argument. Imports no torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from stoker._bundle import trees
@@ -49,6 +49,14 @@ class Rules:
             if not expr.hold([rule], values):
                 raise InputError(f"the sizes break the rule {self._explained(rule, values)}")
         return values
+
+    def check_separate(self, inputs: Sequence[Any], overlap: Callable[[Any, Any], bool]) -> None:
+        for place in self.manifest.mutated:
+            # Weights were checked against each other when they were traced.
+            for other in range(len(inputs)) if place in self.paths else self.paths:
+                if other != place and overlap(inputs[place], inputs[other]):
+                    a, b = (self.paths.get(at, "a weight") for at in (place, other))
+                    raise InputError(f"{a} is written to, so it may not share memory with {b}")
 
     def _place(self, place: int, dim: int) -> str:
         path = self.paths[place]

@@ -1,5 +1,6 @@
 """Calling a bundle with torch tensors. Imports no Dynamo."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from stoker._bundle.manifest import Manifest
 from stoker._bundle.rules import Rules
 from stoker._errors import BundleError, InputError, UnsupportedError
 from stoker._fx import interpret, names
-from stoker._graph import model, ops, platform, protocol
+from stoker._graph import model, ops, platform
 from stoker._graph.expr import evaluate
 from stoker._graph.model import Graph, Op, Tensor
 from stoker._log import warn_once
@@ -48,7 +49,7 @@ class Runner:
         for place in self.rules.paths:
             if isinstance(spec := self.graph.inputs[place], Tensor):
                 inputs[place] = self._as_traced(inputs[place], spec, symbols, place)
-        self._check_separate(inputs)
+        self.rules.check_separate(inputs, overlap.may_overlap)
         results = list(self._run(list(inputs)))
         if self.manifest.mutated:
             torch.autograd.graph.increment_version([inputs[at] for at in self.manifest.mutated])
@@ -79,9 +80,10 @@ class Runner:
         slot = dispatcher.bind([])
         if settings.freezes:
             slot.offer({place: self._inputs[place] for place in dispatcher.weight_places()})
+        blob = functools.partial(file.blob, self.code)
         own = [variant for variant in self.manifest.variants if variant.parts.key == slot.key]
         for here in platform.host_platforms():
-            if sum(slot.adopt(variant, self._blob) for variant in own if variant.platform == here):
+            if sum(slot.adopt(variant, blob) for variant in own if variant.platform == here):
                 return dispatcher
         message = (
             f"the bundle {name} has no native code for this platform, torch and these options;"
@@ -89,9 +91,6 @@ class Runner:
         )
         warn_once(message, message)
         return dispatcher
-
-    def _blob(self, digest: str) -> bytes:
-        return protocol.decompress(bytes(self.code[file.blob_name(digest)]), protocol.MAX_BLOB)
 
     def _as_traced(self, tensor: Any, spec: Tensor, symbols: tuple[int, ...], place: int) -> Any:
         strides, offset = _at(spec.strides, symbols), evaluate(spec.offset or 0, symbols)
@@ -105,14 +104,6 @@ class Runner:
                 f" {tuple(strides)}{' and no offset' * fits}, not {tensor.stride()}"
             )
         return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
-
-    def _check_separate(self, inputs: Sequence[Any]) -> None:
-        for place in self.manifest.mutated:
-            # Weights were checked against each other when they were traced.
-            for other in range(len(inputs)) if place in self.rules.paths else self.rules.paths:
-                if other != place and overlap.may_overlap(inputs[place], inputs[other]):
-                    a, b = (self.rules.paths.get(at, "a weight") for at in (place, other))
-                    raise InputError(f"{a} is written to, so it may not share memory with {b}")
 
 
 def _at(sizes: Sequence[Any], symbols: tuple[int, ...]) -> list[int]:

@@ -15,7 +15,7 @@ import msgspec
 import typer
 
 from stoker import _settings
-from stoker._cli import checks
+from stoker._cli import checks, diffing, showing, subjects
 from stoker._client.http import Client
 from stoker._errors import StokerError, UnreachableError
 from stoker._store import Store
@@ -89,6 +89,57 @@ def status(as_json: Json = False) -> None:
             for name, value in facts.items():
                 typer.echo(f"  {name:<10} {value}")
     raise typer.Exit(0 if server["up"] else 1)
+
+
+Name = Annotated[str, typer.Argument(metavar="KEY|BUNDLE", help="A key, its start, or a file.")]
+
+
+@app.command()
+def show(
+    name: Name,
+    stage: Annotated[
+        str | None, typer.Argument(help=f"For --ir: {', '.join(showing.STAGES)}.")
+    ] = None,
+    ir: Annotated[
+        bool, typer.Option("--ir", help="Print the code of one stage, or of all.")
+    ] = False,
+    extract: Annotated[
+        Path | None, typer.Option(help="Write the artifacts to this folder.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a key's parts, its variants with their guards and logs, and what was sent."""
+    subject = subjects.find(name, _settings.read())
+    found: Any
+    if extract:
+        found = lines = [str(path) for path in showing.extract(subject, extract)]
+    elif ir or stage:
+        found = showing.stages(subject, stage)
+        lines = [code if stage else f"==== {title}\n{code}" for title, code in found.items()]
+    else:
+        found = showing.report(subject)
+        lines = list(showing.as_lines(found))
+    typer.echo(json.dumps(found) if as_json else showing.printable("\n".join(lines)))
+
+
+@app.command()
+def diff(
+    a: Name,
+    b: Annotated[str | None, typer.Argument(help="By default, the nearest built key.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Say why one key missed where another is stored: the setting or node that differs."""
+    settings = _settings.read()
+    first = subjects.find(a, settings)
+    second = subjects.find(b, settings) if b else diffing.nearest(first, settings)
+    keys = {"a": first.parts.key, "b": second.parts.key}
+    found = diffing.differences(first, second)
+    lines = [f"{side.upper()} is {key}" for side, key in keys.items()]
+    lines += diffing.as_lines(found) or [
+        "The keys are the same. `stoker show` lists what each variant is for."
+    ]
+    report = json.dumps(keys | {"differences": found})
+    typer.echo(report if as_json else showing.printable("\n".join(lines)))
 
 
 @app.command()

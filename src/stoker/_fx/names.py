@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 
 from stoker._errors import UnsupportedError
 from stoker._graph import ops
-from stoker._graph.model import Arg, Complex, Enum, Op
+from stoker._graph.model import Arg, Complex, Enum, Node, Op, Ref
 
 _HIGHER_ORDER_MODULES = {
     "cond": "torch._higher_order_ops.cond",
@@ -90,6 +90,22 @@ def to_literal(value: object) -> Arg:
     if isinstance(value, OpOverload):
         return Op(op_name(value))
     raise UnsupportedError(f"an argument of type {type(value).__name__} is not supported")
+
+
+def templated(
+    op: str, args: Sequence[Any], kwargs: dict[str, Any], place_of: Callable[[Any], int | None]
+) -> Node:
+    """A call as a node. `place_of` numbers the values that are known only at run time."""
+
+    def arg(value: Any) -> Arg:
+        if isinstance(value, list | tuple):
+            return tuple(map(arg, value))
+        if isinstance(value, Op):
+            return value
+        place = place_of(value)
+        return to_literal(value) if place is None else Ref(place)
+
+    return Node(op, tuple(map(arg, args)), {name: arg(value) for name, value in kwargs.items()})
 
 
 def from_literal(arg: Arg) -> Any:

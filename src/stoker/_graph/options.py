@@ -7,7 +7,7 @@ from stoker._errors import SettingError
 Value = bool | int | str
 
 # Each target, with the most variants that one key may have for one platform.
-TARGETS = {"inductor": 8}
+TARGETS = {"inductor": 8, "iree": 8, "xla": 256}
 # Kernels are always chosen by measuring, and a CPU has no CUDA graphs, so these build the same.
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 # Inductor's options that are passed on to it, with their defaults.

@@ -30,6 +30,8 @@ class Variant(msgspec.Struct, frozen=True):
     # What explains the build (the log, generated source), by name.
     notes: dict[str, Digest]
     seconds: float
+    # The sizes that it was built at.
+    hints: tuple[int, ...] = ()
 
     def read(self, blob: Callable[[str], bytes]) -> dict[str, bytes]:
         """Its blobs by name, from a function of their digests."""
@@ -103,8 +105,8 @@ def decompress(data: bytes, limit: int) -> bytes:
         raise FormatError(f"the body is not valid zstd: {error}") from None
 
 
-def encode_request(request: BuildRequest) -> bytes:
-    return compress(codec.pack(request), level=12)
+def encode_request(request: BuildRequest, level: int = 12) -> bytes:
+    return compress(codec.pack(request), level)
 
 
 def decode_request(body: bytes) -> BuildRequest:

@@ -87,6 +87,8 @@ class Slot(Entry):
             if not isinstance(slot, Slot):
                 slot = cls(name, graph, encoded, parts, settings)
                 registry.entries[slot.key, settings] = slot
+                if reason := _targets.missing(settings.target):
+                    slot.set_aside(reason)
             return slot
 
     @property
@@ -116,7 +118,7 @@ class Slot(Entry):
         """Load a variant that the local store or a bundle has."""
         with registry.changed:
             try:
-                if all(variant != other for other, _ in self._loaded):
+                if not self._set_aside and all(variant != other for other, _ in self._loaded):
                     self._loaded.append((variant, self._load(variant, variant.read(blob))))
             except StokerError as error:
                 message = f"the stored build of {self.name} cannot be used: {error}"
@@ -188,6 +190,9 @@ class Slot(Entry):
             return None
         stored = self.store.variants(self.key)
         run = self._from_store(stored, symbols)
+        if not stored:
+            here = platform.host_platforms()[0]
+            self.store.remember(BuildRequest(self.parts, self.encoded, symbols, here))
         if offline:
             if run is None:
                 self._refused.add(symbols)

@@ -1,4 +1,4 @@
-"""The store as a folder: `blobs/<xx>/<digest>` and `keys/<key>/<digest>`.
+"""The store: `blobs/<xx>/<digest>`, `keys/<key>/<digest>` and `requests/<key>/<digest>`.
 
 Every file is named by the digest of its contents, written atomically and verified when read, so
 any number of processes can share a store without locks.
@@ -11,7 +11,14 @@ from pathlib import Path
 
 from stoker._errors import CorruptError, FormatError
 from stoker._graph.key import digest
-from stoker._graph.protocol import Variant, from_json, to_json
+from stoker._graph.protocol import (
+    BuildRequest,
+    Variant,
+    decode_request,
+    encode_request,
+    from_json,
+    to_json,
+)
 from stoker._paths import write_atomically
 
 _ABANDONED_SECONDS = 3600
@@ -61,6 +68,25 @@ class Store:
             elif variant.parts.key == key:
                 found.append(variant)
         return found
+
+    def remember(self, request: BuildRequest) -> None:
+        """Keep a key's first request, so that a miss can be explained even if no build follows."""
+        folder = self.root / "requests" / request.parts.key
+        if not folder.exists():
+            data = encode_request(request, level=1)
+            with contextlib.suppress(OSError):
+                self._write(folder / digest(data), data)
+
+    def request(self, key: str) -> BuildRequest | None:
+        for path in (self.root / "requests" / key).glob("[0-9a-f]*"):
+            with contextlib.suppress(OSError, CorruptError, FormatError):
+                return decode_request(_read(path))
+        return None
+
+    def known_keys(self, prefix: str = "") -> list[str]:
+        """Those that were built or asked for. The prefix is hexadecimal."""
+        folders = (self.root / kind for kind in ("keys", "requests"))
+        return sorted({path.name for folder in folders for path in folder.glob(f"{prefix}*")})
 
     def size(self) -> int:
         return sum(size for _, size, _ in self._files())

@@ -1,11 +1,14 @@
 """A target is two halves: `build` in the worker, and `load`, which needs no compiler."""
 
+import contextlib
+import functools
 import importlib
+import importlib.metadata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from stoker._errors import StokerError
+from stoker._errors import BuildError, StokerError
 from stoker._graph.expr import Expr
 from stoker._graph.model import Graph
 from stoker._graph.protocol import BuildRequest
@@ -14,6 +17,16 @@ from stoker._graph.protocol import BuildRequest
 Run = Callable[[list[Any]], Sequence[Any] | None]
 # Loaded native code. Takes the values of the graph's symbols, whose guards the caller has checked.
 Artifact = Callable[[tuple[int, ...]], Run]
+
+
+# The dtype in which each kind of Python scalar crosses to native code.
+SCALARS = {"float": "float64", "bool": "bool", "int": "int64"}
+# What a client and a worker need for each target. Artifacts load only in the version that made
+# them, so a new pin needs a new key.CODEGEN.
+_PACKAGES = {
+    "iree": ("iree-base-runtime==3.13.0", "iree-base-compiler==3.13.0"),
+    "xla": ("jaxlib==0.10.2", "jaxlib==0.10.2"),
+}
 
 
 class NativeError(StokerError):
@@ -28,7 +41,24 @@ class Built:
     needs: tuple[str, ...]
 
 
+@functools.cache
+def missing(target: str, to_build: bool = False) -> str | None:
+    """What to install before this process can use a target."""
+    if target not in _PACKAGES:
+        return None
+    package, version = _PACKAGES[target][to_build].split("==")
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        if importlib.metadata.version(package) == version:
+            return None
+    return (
+        f"the target {target} needs {package} {version}{' on the server' * to_build}:"
+        f" pip install {package}=={version}, or pip install 'stoker[{target}]'"
+    )
+
+
 def build(graph: Graph, request: BuildRequest) -> Built:
+    if reason := missing(request.parts.target, to_build=True):
+        raise BuildError(reason)
     module = importlib.import_module(f"stoker._targets.{request.parts.target}.build")
     built: Built = module.build(graph, request)
     return built
@@ -36,5 +66,7 @@ def build(graph: Graph, request: BuildRequest) -> Built:
 
 def load(target: str, graph: Graph, blobs: Mapping[str, bytes]) -> Artifact:
     module = importlib.import_module(f"stoker._targets.{target}.load")
-    artifact: Artifact = module.load(graph, blobs)
-    return artifact
+    if target == "inductor":
+        return cast(Artifact, module.load(graph, blobs))
+    call = importlib.import_module("stoker._targets.mlir.call")
+    return cast(Artifact, call.artifact(graph, blobs, module.executable))

@@ -117,7 +117,9 @@ class Draft:
 
     def escaping(self) -> set[int]:
         """The storages that the caller may get to see."""
-        unknown = (call for call in self.calls if call.example is UNKNOWN)
+        # What has no example may be a view of any operand, unless it is one of stoker's own.
+        foreign = (call for call in self.calls if ":" not in call.op and call.op not in ops.OWN)
+        unknown = (call for call in foreign if call.example is UNKNOWN)
         seen = [*values_in(self.outputs), *(value for c in unknown for value in c.operands())]
         return set().union(*(value.storages() for value in seen))
 

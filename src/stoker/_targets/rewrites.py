@@ -55,7 +55,10 @@ def _accumulated_in_float64(op: Function) -> Function:
 
 
 _SHORT_SUM = 32
-_SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+SUMS = {
+    str(op): _accumulated_in_float64(op)
+    for op in (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+}
 _INDEXED = (
     *(aten.index_select.default, aten.index_add.default, aten.index_copy.default),
     *(aten.gather.default, aten.index_reduce.default, aten.scatter_add.default),
@@ -66,7 +69,7 @@ REWRITES: dict[str, Function] = {
     **sequences.REWRITES,
     "aten.embedding.default": _embedding,
     **{str(op): _indexed(op) for op in _INDEXED},
-    **{str(op): _accumulated_in_float64(op) for op in _SUMS},
+    **SUMS,
     "aten._assert_scalar.default": _assert_scalar,
     # A decomposition may give other strides than the operator it replaces.
     "aten.view.default": aten.reshape.default,

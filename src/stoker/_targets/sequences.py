@@ -13,20 +13,20 @@ def _check(condition: Tensor) -> None:
     aten._assert_async.msg(condition.all(), "a packed sequence's lengths do not fit")
 
 
-def _check_descending(sizes: Tensor) -> None:
+def check_descending(sizes: Tensor) -> None:
     before = sizes[(torch.arange(sizes.shape[0]) - 1).clamp(min=0)]
     _check((sizes > 0) & (sizes <= before))
 
 
-def _sized(count: Tensor) -> Tensor:
+def sized(count: Tensor) -> Tensor:
     _check(count > 0)
     size: Any = count.item()
     torch._check(size >= 1)
     return count.new_empty((size, 0))
 
 
-def _pack(x: Tensor, lengths: Tensor, rows: int, steps: int) -> tuple[Tensor, Tensor]:
-    _check_descending(lengths)
+def pack(x: Tensor, lengths: Tensor, rows: int, steps: int) -> tuple[Tensor, Tensor]:
+    check_descending(lengths)
     _check((lengths <= x.shape[0]) & (torch.full((), lengths.shape[0]) == x.shape[1]))
     batch_sizes = (lengths > torch.arange(steps)[:, None]).sum(1)
     ends, row = batch_sizes.cumsum(0), torch.arange(rows)
@@ -34,9 +34,9 @@ def _pack(x: Tensor, lengths: Tensor, rows: int, steps: int) -> tuple[Tensor, Te
     return x[step, row - (ends - batch_sizes)[step]].contiguous(), batch_sizes
 
 
-def _pad(data: Tensor, batch_sizes: Tensor, batch: int, length: int, value: float) -> Any:
+def pad(data: Tensor, batch_sizes: Tensor, batch: int, length: int, value: float) -> Any:
     steps, step, place = batch_sizes.shape[0], torch.arange(length), torch.arange(batch)
-    _check_descending(batch_sizes)
+    check_descending(batch_sizes)
     _check((batch_sizes.max() == batch) & (torch.full((), length) >= steps))
     within = torch.where(step < steps, step, 0)
     filled = (step < steps)[:, None] & (place < batch_sizes[within][:, None])
@@ -48,7 +48,7 @@ def _pad(data: Tensor, batch_sizes: Tensor, batch: int, length: int, value: floa
 
 
 REWRITES: dict[str, Callable[..., Any]] = {
-    "stoker.sized.default": _sized,
-    "stoker.pack.default": _pack,
-    "stoker.pad.default": _pad,
+    "stoker.sized.default": sized,
+    "stoker.pack.default": pack,
+    "stoker.pad.default": pad,
 }

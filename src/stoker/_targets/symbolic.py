@@ -1,19 +1,24 @@
 """A graph's inputs as fake tensors with fresh symbols, and the guards a compiler put on them."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+from unittest.mock import patch
 
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.numbers import int_oo
 
+from stoker._errors import BuildError
 from stoker._fx.sizes import from_sympy
-from stoker._graph.expr import Apply, Expr, Sym, evaluate
+from stoker._graph.expr import Apply, Expr, Sym, evaluate, hold
 from stoker._graph.model import Graph, Int, Tensor
+from stoker._targets import SCALARS
 
 # Python's own would settle a symbol's value by looking at it.
 _SYMBOLIC = {
@@ -23,7 +28,12 @@ _SYMBOLIC = {
     "sqrt": torch.sym_sqrt,
     "where": torch.sym_ite,
 }
-SCALARS = {"float": torch.float64, "bool": torch.bool, "int": torch.int64}
+_ROOMY_HINT = 8
+T = TypeVar("T")
+
+
+def scalar_dtype(kind: str) -> Any:
+    return getattr(torch, SCALARS[kind])
 
 
 def size_at(expr: Expr | None, symbols: Sequence[Any]) -> Any:
@@ -45,19 +55,21 @@ def empty(spec: Tensor, symbols: Sequence[Any]) -> torch.Tensor:
 class Examples:
     """The compiled function's arguments: the symbols, then each input that they do not give."""
 
-    def __init__(self, graph: Graph, hints: Sequence[int]) -> None:
+    def __init__(self, graph: Graph, hints: Sequence[int], concrete: bool = False) -> None:
+        torch.set_default_dtype(getattr(torch, graph.default_dtype))
         self.graph = graph
         self.env = ShapeEnv(duck_shape=False, prefer_deferred_runtime_asserts_over_guards=False)
         self.mode = FakeTensorMode(shape_env=self.env)
-        self.symbols = [self._symbol(place, hint) for place, hint in enumerate(hints)]
-        self._numbers = {symbol.node._expr: place for place, symbol in enumerate(self.symbols)}
+        made = [] if concrete else [self._symbol(place, hint) for place, hint in enumerate(hints)]
+        self.symbols: list[Any] = list(hints) if concrete else made
+        self.numbers = {symbol.node._expr: place for place, symbol in enumerate(made)}
         self.args: list[Any] = list(self.symbols)
         with self.mode:
             for spec in graph.inputs:
                 if isinstance(spec, Tensor):
                     self.args.append(empty(spec, self.symbols))
                 elif not isinstance(spec, Int) and spec.kind != "none":
-                    self.args.append(torch.empty((), dtype=SCALARS[spec.kind]))
+                    self.args.append(torch.empty((), dtype=scalar_dtype(spec.kind)))
 
     def _symbol(self, place: int, hint: int) -> Any:
         source, lower = ConstantSource(f"symbol{place}"), self.graph.symbols[place]
@@ -68,6 +80,10 @@ class Examples:
             if lower == 0:
                 self.env.constrain_symbol_range(symbol, 0, int_oo)
         return self.env.create_symintnode(symbol, hint=hint, source=source)
+
+    def oblivious(self) -> AbstractContextManager[object]:
+        """Has torch trace as the client did, with or without sizes that may be 0 or 1."""
+        return patch.object(shapes_config, "backed_size_oblivious", 0 in self.graph.symbols)
 
     def graph_inputs(self, args: Sequence[Any]) -> list[Any]:
         """The graph's own inputs, from the compiled function's arguments."""
@@ -85,13 +101,34 @@ class Examples:
     def guards(self) -> tuple[Expr, ...]:
         """All that was assumed of the symbols. Native code checks none of it."""
         facts = [guard.expr for guard in self.env.guards]
-        for symbol in self._numbers:
+        for symbol in self.numbers:
             if symbol in self.env.replacements:
                 facts.append(sympy.Eq(symbol, self.env.replacements[symbol], evaluate=False))
-        guards = [from_sympy(fact, self._numbers) for fact in facts]
-        for symbol, place in self._numbers.items():
+        guards = [from_sympy(fact, self.numbers) for fact in facts]
+        for symbol, place in self.numbers.items():
             bounds = self.env.var_to_range[symbol]
             for op, bound in (("ge", bounds.lower), ("le", bounds.upper)):
                 if isinstance(bound, sympy.Integer):
                     guards.append(Apply(op, (Sym(place), int(bound))))
         return tuple(dict.fromkeys(guard for guard in guards if guard is not True))
+
+
+def for_any_size(
+    graph: Graph, hints: Sequence[int], generate: Callable[[Sequence[int]], tuple[Examples, T]]
+) -> tuple[Examples, T]:
+    """Code made for a size of 0 or 1 tends to serve only that size, so try a larger one first."""
+    roomy = [
+        _ROOMY_HINT + place if lower == 0 and hint < 2 else hint
+        for place, (lower, hint) in enumerate(zip(graph.symbols, hints))
+    ]
+    if roomy != list(hints):
+        try:
+            examples, made = generate(roomy)
+            if hold(examples.guards(), hints):
+                return examples, made
+        except Exception as error:
+            print(f"The graph does not build at sizes {roomy}: {error}")
+    examples, made = generate(hints)
+    if not hold(examples.guards(), hints):
+        raise BuildError("the compiler's guards do not hold at the sizes that it was given")
+    return examples, made

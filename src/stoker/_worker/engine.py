@@ -58,6 +58,7 @@ class Engine:
             notes={name: self.store.put(data) for name, data in notes.items()},
             blobs={name: self.store.put(data) for name, data in outcome.built.blobs.items()},
             seconds=round(outcome.seconds, 2),
+            hints=request.hints,
         )
         self.store.add(variant)
         return variant

@@ -13,8 +13,6 @@ from stoker._targets import Built, symbolic
 from stoker._targets.inductor import generate, passes, source, toolchain
 from stoker._targets.inductor.retrace import Function
 
-_ROOMY_HINT = 8
-
 
 class _Generated(NamedTuple):
     function: Function
@@ -24,16 +22,17 @@ class _Generated(NamedTuple):
 
 def build(graph: Graph, request: BuildRequest) -> Built:
     platform.compiler()
-    torch.set_default_dtype(getattr(torch, graph.default_dtype))
     if request.parts.gpu:
         _check_gpu(request.parts.gpu)
         return build_with_stock_runtime(graph, request)
-    function, code, prepare = _generate_for_any_size(graph, request)
+    _, (function, code, prepare) = symbolic.for_any_size(
+        graph, request.hints, lambda hints: _generate(graph, hints, request)
+    )
     library = toolchain.compile_library(code, request.platform)
     blobs = {"library": library, "manifest": codec.pack(function.manifest())}
     return Built(
         blobs=blobs | ({"prepare": codec.pack(prepare)} if prepare else {}),
-        notes={"source": code.encode()},
+        notes={"cpp": code.encode()},
         guards=function.examples.guards(),
         needs=platform.runtime_needs(library),
     )
@@ -59,30 +58,13 @@ def build_with_stock_runtime(graph: Graph, request: BuildRequest) -> Built:
     )
 
 
-def _generate_for_any_size(graph: Graph, request: BuildRequest) -> _Generated:
-    """Code made for a size of 0 or 1 tends to serve only that size, so try a larger one first."""
-    roomy = [
-        _ROOMY_HINT + place if lower == 0 and hint < 2 else hint
-        for place, (lower, hint) in enumerate(zip(graph.symbols, request.hints))
-    ]
-    if roomy != list(request.hints):
-        try:
-            generated = _generate(graph, roomy, request)
-            if expr.hold(generated.function.examples.guards(), request.hints):
-                return generated
-        except Exception as error:
-            print(f"The graph does not build at sizes {roomy}: {error}")
-    generated = _generate(graph, request.hints, request)
-    if not expr.hold(generated.function.examples.guards(), request.hints):
-        raise BuildError("the compiler's guards do not hold at the sizes that it was given")
-    return generated
-
-
-def _generate(graph: Graph, hints: Sequence[int], request: BuildRequest) -> _Generated:
+def _generate(
+    graph: Graph, hints: Sequence[int], request: BuildRequest
+) -> tuple[symbolic.Examples, _Generated]:
     graph, prepare = passes.optimise(graph, hints, request.platform, request.parts.options)
     function = Function(symbolic.Examples(graph, hints))
     sources = generate.sources(function, request.platform, _inductor_options(request))
-    return _Generated(function, source.assemble(*sources), prepare)
+    return function.examples, _Generated(function, source.assemble(*sources), prepare)
 
 
 def _inductor_options(request: BuildRequest) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def write_call(kernel: Any, wrapper: Any) -> None:
         name = names.op_name(op)
         if not ops.is_allowed(name):
             raise UnsupportedError(f"Inductor needs {name}, which clients do not have")
-        node = sites.templated(name, args, kwargs, place_of)
+        node = names.templated(name, args, kwargs, place_of)
         sites.table.append((Site(node, picks, token=False), list))
     buffers = [outputs[pick].get_name() for pick in picks]
     own = not any(result.alias_info for result in op._schema.returns)

@@ -76,7 +76,7 @@ def compile_function(function: Function, settings: dict[str, Any]) -> Any:
     with (
         config.patch({**CONFIG, **settings}),
         functorch_config.patch(enable_autograd_cache=False),
-        patch.object(shapes_config, "backed_size_oblivious", 0 in examples.graph.symbols),
+        examples.oblivious(),
         torch._guards.compile_context(torch._guards.CompileContext(None)),
         torch._guards.tracing(torch._guards.TracingContext(examples.mode)),
         torch._dynamo.utils.get_metrics_context(),

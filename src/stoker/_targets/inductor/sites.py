@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from stoker._fx import interpret, names
 from stoker._graph import ops
-from stoker._graph.model import Arg, Int, Node, Op, Ref, Result, Scalar, Tensor
+from stoker._graph.model import Int, Node, Result, Scalar, Tensor
 from stoker._targets import symbolic
 from stoker._targets.inductor.manifest import Site
 
@@ -37,22 +37,6 @@ def _fake(site: int, tensors: list[torch.Tensor], numbers: list[Any]) -> list[to
 torch.library.register_fake("stoker_site::call", _fake, lib=_library)
 
 
-def templated(
-    op: str, args: Sequence[Any], kwargs: dict[str, Any], place_of: Callable[[Any], int | None]
-) -> Node:
-    """A call as a node. `place_of` numbers the values that are known only at run time."""
-
-    def arg(value: Any) -> Arg:
-        if isinstance(value, list | tuple):
-            return tuple(map(arg, value))
-        if isinstance(value, Op):
-            return value
-        place = place_of(value)
-        return names.to_literal(value) if place is None else Ref(place)
-
-    return Node(op, tuple(map(arg, args)), {name: arg(value) for name, value in kwargs.items()})
-
-
 class Chain:
     """Makes the sites of one trace. Each takes a token from the last, which fixes their order and
     keeps alive those whose results are unused."""
@@ -66,7 +50,7 @@ class Chain:
         tensors = [value for value in given if isinstance(value, torch.Tensor)] + self.tokens
         numbers = [value for value in given if isinstance(value, _SYMBOLIC)]
         places = {id(value): place for place, value in enumerate([*tensors, *numbers])}
-        call = templated(node.op, args, kwargs, lambda value: places.get(id(value)))
+        call = names.templated(node.op, args, kwargs, lambda value: places.get(id(value)))
         if ops.is_opaque(node.op):
             call = msgspec.structs.replace(call, returns=node.returns)
             shape: Any = node.returns
@@ -93,7 +77,7 @@ class Chain:
 
     def _declared(self, spec: Tensor | Scalar) -> torch.Tensor:
         if isinstance(spec, Scalar):
-            return torch.empty((), dtype=symbolic.SCALARS[spec.kind])
+            return torch.empty((), dtype=symbolic.scalar_dtype(spec.kind))
         if None not in (*spec.sizes, *spec.strides):
             return symbolic.empty(spec, self.symbols)
         sizes = [

@@ -11,10 +11,8 @@ import torch
 from stoker._graph import model
 from stoker._graph.expr import evaluate
 from stoker._graph.model import Graph, Input, Int, Tensor
-from stoker._targets import Artifact, NativeError, Run
+from stoker._targets import SCALARS, Artifact, NativeError, Run
 from stoker._targets.inductor.manifest import Manifest, arranger
-
-_SCALARS = {"float": torch.float64, "bool": torch.bool, "int": torch.int64}
 
 
 def load(graph: Graph, manifest: Manifest, path: str) -> Artifact:
@@ -41,7 +39,9 @@ def load(graph: Graph, manifest: Manifest, path: str) -> Artifact:
             if not all(_fits(arg, spec, symbols) for arg, spec in zip(args, graph.inputs)):
                 return None
             inputs = [
-                arg if isinstance(spec, Tensor) else torch.tensor(arg, dtype=_SCALARS[spec.kind])
+                arg
+                if isinstance(spec, Tensor)
+                else torch.tensor(arg, dtype=getattr(torch, SCALARS[spec.kind]))
                 for arg, spec in zip(args, graph.inputs)
                 if isinstance(spec, Tensor) or (not isinstance(spec, Int) and spec.kind != "none")
             ]

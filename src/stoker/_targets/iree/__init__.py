@@ -1,0 +1,1 @@
+"""IREE: one module for all sizes, which runs with iree-base-runtime alone."""

@@ -1,0 +1,1 @@
+"""XLA: one executable for each concrete shape, loaded through PJRT with jaxlib alone."""
