@@ -7,7 +7,7 @@ import tempfile
 
 import msgspec
 
-from stoker import _settings
+from stoker import _settings, _targets
 from stoker._client.http import Client
 from stoker._errors import BuildError, SettingError, StokerError
 from stoker._graph import platform
@@ -28,7 +28,12 @@ def run_all() -> list[Finding]:
         settings = _settings.read()
     except SettingError as error:
         return [Finding("settings", False, str(error), "correct or unset that variable")]
-    return [_torch(), _compiler(settings), _server(settings), _store(settings), _platform()]
+    found = [_torch(), _compiler(settings), _server(settings), _store(settings), _platform()]
+    builds_here = settings.server is None and settings.policy not in ("offline", "off")
+    reason = _targets.missing(settings.target) or _targets.missing(settings.target, builds_here)
+    if reason:
+        found.append(Finding("target", False, *reason.split(": ", 1)))
+    return found
 
 
 def _torch() -> Finding:
@@ -39,7 +44,7 @@ def _torch() -> Finding:
 
 
 def _compiler(settings: Settings) -> Finding:
-    if settings.server or settings.policy in ("offline", "off"):
+    if settings.server or settings.policy in ("offline", "off") or settings.target != "inductor":
         return Finding("compiler", True, "not needed on this machine")
     fix = "install g++ 11 or newer (apt-get install g++), set CXX, or set STOKER_SERVER"
     try:

@@ -58,7 +58,7 @@ def stored(name: str, settings: Settings, ask_server: bool = False) -> Subject |
             return client.blob(digest)
 
     known = request or next(iter(variants), None)
-    return known and Subject(known.parts, variants, blob, request)
+    return Subject(known.parts, variants, blob, request) if known else None
 
 
 def _bundle(path: Path) -> Subject:

@@ -45,7 +45,7 @@ def _checked(recorder: Recorder, index: Tensor, size: Any) -> Tensor:
 
 
 def along(size: Any, dim: int, rank: int) -> Tensor:
-    return torch.arange(size)[(..., *[None] * (rank - 1 - dim))]
+    return torch.arange(size).view(size, *[1] * (rank - 1 - dim))
 
 
 @composite("embedding")

@@ -274,10 +274,8 @@ def _multi_head_attention(
     heads: int,
     *weights: Any,
 ) -> Any:
-    mask, wants_weights, averages, mask_type = (
-        *weights[4:],
-        *(None, True, True, None)[len(weights) - 4 :],
-    )
+    defaults: list[Any] = [None, True, True, None]
+    mask, wants_weights, averages, mask_type = [*weights[4:], *defaults[len(weights) - 4 :]]
     query, key, value = (
         functional.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
         for x, weight, bias in zip((query, key, value), weights[0].chunk(3), weights[1].chunk(3))

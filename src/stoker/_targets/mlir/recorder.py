@@ -60,7 +60,7 @@ class Recorder(TorchDispatchMode):
     that would move it elsewhere refuse."""
 
     def __init__(self, examples: Examples, convolves: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.examples, self.convolves = examples, convolves
         self.body: list[Value] = []
         self.checks: list[Value] = []

@@ -96,15 +96,15 @@ def _direction(
     backwards: bool,
 ) -> list[Tensor]:
     """The output, then the last states. A sequence keeps its state where it has no step."""
-    biases, projection = weights[2:4] if bias else (None, None), weights[2 + 2 * bias :]
-    rows = functional.linear(_as_rows(recorder, x), weights[0], biases[0])
+    projection = weights[2 + 2 * bias :]
+    rows = functional.linear(_as_rows(recorder, x), weights[0], weights[2] if bias else None)
     sizes = [*x.shape[:2], rows.shape[1]]
     inputs = recorder.tensor(recorder.add("reshape", [recorder.value(rows)], x.dtype, sizes))
     # Turned here, so that it is not turned at every step.
     recurrent = weights[1].t()
 
     def step(index: Value, out: Tensor, *old: Tensor) -> list[Tensor]:
-        kept = old[0] @ recurrent + biases[1] if bias else old[0] @ recurrent
+        kept = old[0] @ recurrent + weights[3] if bias else old[0] @ recurrent
         new = _cell(mode, recorder.row(inputs, index), kept, *old)
         if projection:
             new[0] = functional.linear(new[0], projection[0])

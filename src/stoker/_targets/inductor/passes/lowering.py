@@ -47,6 +47,9 @@ def lower_convolutions(draft: Draft) -> None:
         # A weight among the outputs is saved for a backward graph, with results in traced strides.
         if transposed or groups != 1 or values_in(steps) or weight.storages() & escaping:
             return None
+        # Eager refuses these, and its fake kernel does not.
+        if min(steps[1]) < 0 or min(*steps[0], *steps[2]) < 1:
+            return None
         n, channels, *window = weight.example.shape
         if n < _LEAST_FILTERS or not channels:
             return None
