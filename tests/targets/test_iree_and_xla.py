@@ -96,13 +96,14 @@ def test_mutation_and_views(target):
 def test_a_scatter_leaves_its_input_and_other_results_alone(target):
     def story(compile):
         @compile
-        def f(x, index):
+        def f(x, one, index):
             zeros = torch.zeros(6)
             parts = [zeros.scatter(0, places, x[0]) for places in (index, index + 1)]
-            return parts, x.flatten().scatter(0, index, -x[1])
+            single = one.index_add(0, index[:1], x[0, :1])
+            return parts, x.flatten().scatter(0, index, -x[1]), single
 
-        x = torch.randn(2, 3)
-        yield f(x, torch.tensor([0, 2, 4])), x
+        x, one = torch.randn(2, 3), torch.ones(1)
+        yield f(x, one, torch.tensor([0, 2, 4])), x, one
 
     assert_same_story(story)
 

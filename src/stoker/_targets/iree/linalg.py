@@ -208,17 +208,13 @@ class Printer(primitives.Printer):
         )
         return self.define(f"flow.tensor.reshape {self.name(x)} : {source} -> {goal}")
 
-    def _part(self, part: Value, starts: Iterable[Any], steps: Iterable[int]) -> str:
-        sizes = commas(map(self.size, part.sizes))
-        return f"[{commas(map(self.size, starts))}] [{sizes}] [{commas(steps)}]"
-
     def _slice(self, out: Value, x: Value, starts: Sequence[Any], steps: Sequence[int]) -> str:
         if self.varying(out):
             # IREE cannot size the work of a slice that varies, once it has fused two of them.
             return self._gathered(
                 out, x, [(n, [(at, by)]) for at, (n, by) in enumerate(zip(starts, steps))]
             )
-        where = self._part(out, starts, steps)
+        where = " ".join(f"[{commas(map(self.size, part))}]" for part in (starts, out.sizes, steps))
         return self.define(
             f"tensor.extract_slice {self.name(x)}{where} : {self.type(x)} to {self.type(out)}"
         )
@@ -245,31 +241,51 @@ class Printer(primitives.Printer):
     def _own_copy(self, x: Value) -> str:
         """IREE scatters into an input, or a value that others still need, without a copy. This
         makes one that it cannot see through."""
-        zero = self.define(f"util.optimization_barrier {self.index(0)} : index")
-
-        def body(_: str) -> str:
-            loops = [self.define(f"linalg.index {dim} : index") for dim in range(len(x.sizes))]
-            loops[:1] = [self.define(f"arith.addi {first}, {zero} : index") for first in loops[:1]]
-            return self._extract(x, loops)
-
-        return self.generic(x, [], body)
+        yes = self.define(f"util.optimization_barrier {self.scalar(True, 'bool')} : i1")
+        zero, operands = self.scalar(0, x.dtype), [(x, range(len(x.sizes)))]
+        return self.generic(
+            x, operands, lambda each, _: self.apply("where", x.dtype, yes, each, zero)
+        )
 
     def _extract(self, x: Value, places: Sequence[str]) -> str:
         return self.define(f"tensor.extract {self.name(x)}[{commas(places)}] : {self.type(x)}")
 
-    def _insert(self, part: Value, whole: str, out: Value, where: str) -> str:
-        kinds = f"{self.type(part)} into {self.type(out)}"
-        return self.define(f"tensor.insert_slice {self.name(part)} into {whole}{where} : {kinds}")
-
     def _pad(self, out: Value, x: Value, fill: Value, starts: Any, steps: Sequence[int]) -> str:
-        return self._insert(x, self._broadcast(out, fill, ()), out, self._part(x, starts, steps))
+        return self.generic(out, [(fill, ())], lambda other, _: self._over(other, x, starts, steps))
 
     def _concat(self, out: Value, *parts: Value, dim: int) -> str:
-        whole, starts = self.empty(out), [0] * len(out.sizes)
-        for part in parts:
-            whole = self._insert(part, whole, out, self._part(part, starts, [1] * len(starts)))
-            starts[dim] += part.sizes[dim]
-        return whole
+        def body(_: str) -> str:
+            element, starts = self.scalar(0, out.dtype), [0] * len(out.sizes)
+            for part in parts:
+                element = self._over(element, part, starts, [1] * len(starts), only=dim)
+                starts[dim] += part.sizes[dim]
+            return element
+
+        return self.generic(out, [], body)
+
+    def _over(self, other: str, x: Value, starts: Any, steps: Any, only: int | None = None) -> str:
+        """The element of x, laid out at these starts and steps, or `other` where it has none.
+        Writing slices in place would be quicker, but IREE loses some of those writes."""
+        if "0" in map(self.size, x.sizes):
+            return other
+        zero, inside, places = self.index(0), self.scalar(True, "bool"), []
+        for dim, (start, step, size) in enumerate(zip(starts, steps, x.sizes)):
+            place = self.define(f"linalg.index {dim} : index")
+            if only in (None, dim):
+                # Unsigned, so a place before the start is far past the end.
+                place = self.define(f"arith.subi {place}, {self.index(start)} : index")
+                tests = [f"ult, {place}, {self.index(size * step)}"]
+                if step > 1:
+                    rest = self.define(f"arith.remui {place}, {self.index(step)} : index")
+                    place = self.define(f"arith.divui {place}, {self.index(step)} : index")
+                    tests.append(f"eq, {rest}, {zero}")
+                for test in tests:
+                    inside = self.apply(
+                        "and", "bool", inside, self.define(f"arith.cmpi {test} : index")
+                    )
+            places.append(place)
+        safe = [self.define(f"arith.select {inside}, {place}, {zero} : index") for place in places]
+        return self.apply("where", x.dtype, inside, self._extract(x, safe), other)
 
     def _reduce(self, out: Value, x: Value, function: str, dims: Sequence[int]) -> str:
         first = self.filled(out, primitives.identity(function, x.dtype))
@@ -351,7 +367,10 @@ class Printer(primitives.Printer):
         )
 
     def _update(self, out: Value, x: Value, row: Value, index: Value) -> str:
-        return self._insert(row, self.name(x), out, self._one_row(row, index))
+        where, kinds = self._one_row(row, index), f"{self.type(row)} into {self.type(out)}"
+        return self.define(
+            f"tensor.insert_slice {self.name(row)} into {self.name(x)}{where} : {kinds}"
+        )
 
 
 def _element(dtype: str) -> str:

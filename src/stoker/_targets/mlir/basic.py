@@ -201,7 +201,7 @@ def _cat(recorder: Recorder, out: Tensor, tensors: Any, dim: int = 0) -> Value:
     parts = [
         recorder.value(tensor, out.dtype)
         for tensor in tensors
-        if tensor.dim() == out.dim() and not statically_known_true(tensor.shape[dim] == 0)
+        if tensor.dim() == out.dim() and tensor.shape[dim] > 0
     ]
     if len(parts) < 2:
         return parts[0] if parts else _filled(None, 0, recorder, out)
@@ -220,6 +220,8 @@ def spread(recorder: Recorder, x: Tensor, sizes: Any, starts: Any, steps: Any, f
     """A tensor of `fill` with x's elements in it. The arguments are for the last dimensions."""
     lead = x.dim() - len(sizes)
     refuse_padded(*sizes)
+    if not all(size > 0 for size in x.shape[lead:]):
+        return x.new_full([*x.shape[:lead], *sizes], fill)
     operands = [recorder.value(x), recorder.value(fill, x.dtype)]
     where = {"starts": [0] * lead + list(starts), "steps": [1] * lead + list(steps)}
     return recorder.tensor(

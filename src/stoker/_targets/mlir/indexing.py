@@ -56,7 +56,7 @@ def _embedding(recorder: Recorder, table: Tensor, index: Tensor, *_: Any, **__: 
 @composite("index_select")
 def _index_select(recorder: Recorder, x: Tensor, dim: int, index: Tensor) -> Tensor:
     if not x.dim():
-        return _index_select(recorder, x[None], 0, index).squeeze(0)
+        return take(recorder, x[None], 0, _checked(recorder, index.reshape(()), 1))
     return take(recorder, x, dim % x.dim(), _checked(recorder, index.flatten(), x.shape[dim]))
 
 
