@@ -35,19 +35,32 @@ def onnx_runtime(workload: Workload) -> Callable[[], torch.Tensor]:
 
 
 def bare_runtime(call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-    """The executable of a call through IREE or XLA, on the dense and aligned tensors that the call
-    gave it. That leaves the runtime's own import of them, and its run."""
+    """The program that a call runs through IREE or XLA, on inputs that are imported already."""
     seen = {}
 
     def note(frame: Any, event: str, _: Any) -> None:
-        if event == "call" and "tensors" in frame.f_locals and frame.f_code.co_name == "run":
-            seen.update(frame.f_locals, execute=frame.f_back.f_locals["execute"])
+        if event == "return" and frame.f_code.co_name == "run" and "device" in frame.f_locals:
+            seen.update(frame.f_locals)
 
     sys.setprofile(note)
     shape = call().shape
     sys.setprofile(None)
-    execute, given = seen["execute"], [seen[name] for name in ("sizes", "tensors", "threads")]
-    return lambda: torch.from_dlpack(execute(*given)[0]).view(shape)
+
+    def xla() -> Any:
+        from jaxlib import _jax
+
+        return _jax.buffer_to_dlpack_managed_tensor(seen["program"].execute(seen["given"])[0])
+
+    def iree() -> Any:
+        from iree import runtime
+
+        results = runtime.VmVariantList(8)
+        seen["context"].invoke(seen["main"], seen["given"], results)
+        first = results.get_as_object(0, runtime.HalBufferView)
+        return seen["device"].create_dlpack_capsule(first, 1, 0)
+
+    run = xla if "program" in seen else iree
+    return lambda: torch.from_dlpack(run()).view(shape)
 
 
 def flop_limit(workload: Workload) -> float:

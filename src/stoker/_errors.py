@@ -41,7 +41,7 @@ class BundleError(StokerError):
     """A bundle cannot be read, written or run here."""
 
 
-class InputError(StokerError, ValueError):
+class InputError(StokerError, RuntimeError):
     """A bundle was called with arguments outside what it was exported for."""
 
 

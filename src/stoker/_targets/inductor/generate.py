@@ -128,6 +128,7 @@ def stock_library(function: Function, platform: str, settings: dict[str, Any]) -
     with (
         patch.object(codecache.AotCodeCompiler, "compile", self_contained),
         patch.object(wrapper, "generate_input_output_runtime_checks", _no_input_checks),
+        patch.object(wrapper, "codegen_model_constructor", _constructor),
     ):
         return Path(compile_function(function, settings).filename).read_bytes()
 
@@ -164,10 +165,19 @@ def _no_input_checks(wrapper: Any) -> None:
     )
 
 
+def _constructor(wrapper: Any) -> None:
+    """It lists the inputs' names, and refuses an int among them, which the rest can take."""
+    inputs = V.graph.graph_inputs
+    ints = {name: None for name, value in inputs.items() if isinstance(value, sympy.Expr)}
+    with patch.dict(inputs, ints):
+        _stock_constructor(wrapper)
+
+
 def _nothing(_: object) -> None:
     pass
 
 
+_stock_constructor: Any = cpp_wrapper_cpu.CppWrapperCpu.codegen_model_constructor
 _stock_view_strides: Any = fake_impls._compute_stride
 _stock_parallel_depth: Any = cpp.CppKernel.decide_parallel_depth
 

@@ -241,10 +241,13 @@ class Printer(primitives.Printer):
     def _own_copy(self, x: Value) -> str:
         """IREE scatters into an input, or a value that others still need, without a copy. This
         makes one that it cannot see through."""
-        yes = self.define(f"util.optimization_barrier {self.scalar(True, 'bool')} : i1")
-        zero, operands = self.scalar(0, x.dtype), [(x, range(len(x.sizes)))]
+        yes, other = (
+            self.define(f"util.optimization_barrier {self.scalar(1, dtype)} : {_element(dtype)}")
+            for dtype in ("bool", x.dtype)
+        )
+        operands = [(x, range(len(x.sizes)))]
         return self.generic(
-            x, operands, lambda each, _: self.apply("where", x.dtype, yes, each, zero)
+            x, operands, lambda each, _: self.apply("where", x.dtype, yes, each, other)
         )
 
     def _extract(self, x: Value, places: Sequence[str]) -> str:
