@@ -179,7 +179,8 @@ def test_verify_accepts_equal_results_and_runs_writes_once():
 
 
 def test_verify_puts_aside_native_code_that_differs():
-    answers = iter([1.0, 2.0, 1.0])
+    # Native code goes first.
+    answers = iter([2.0])
 
     @torch.library.custom_op("stoker_tests::fickle", mutates_args=())
     def fickle(x: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 
 from stoker._fx import names
 from stoker._graph import ops
-from stoker._graph.model import Arg, Block, Node, Ref, arguments, leaves
+from stoker._graph.model import Arg, Block, Node, Op, Ref, arguments, leaves
 
 Values = Sequence[Any]
 
@@ -18,7 +18,11 @@ class Lowering:
     """What stands for a graph's operators and subgraphs. A compiler overrides this."""
 
     def function(self, node: Node) -> Callable[..., Any]:
-        return names.resolve(node.op)
+        function = names.resolve(node.op)
+        if not ops.is_opaque(node.op):
+            return function
+        # A custom operator can be defined anew, and the old object then points at freed memory.
+        return lambda *args, **kwargs: names.resolve(node.op)(*args, **kwargs)
 
     def literal(self, arg: Arg) -> Any:
         return names.from_literal(arg)
@@ -35,6 +39,8 @@ def reader(arg: Arg, lowering: Lowering = AS_IS) -> Callable[[Values], Any]:
     """A function from a block's values to one argument."""
     if isinstance(arg, Ref):
         return operator.itemgetter(arg.i)
+    if isinstance(arg, Op):
+        return lambda _: lowering.literal(arg)
     constant: Any
     if isinstance(arg, tuple):
         items = [reader(item, lowering) for item in arg]

@@ -1,9 +1,10 @@
 """The worker's half: a graph in, a shared library out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch._inductor.exc import InductorError
 
 from stoker._errors import BuildError
 from stoker._graph import codec, expr, options, platform
@@ -61,10 +62,18 @@ def build_with_stock_runtime(graph: Graph, request: BuildRequest) -> Built:
 def _generate(
     graph: Graph, hints: Sequence[int], request: BuildRequest
 ) -> tuple[symbolic.Examples, _Generated]:
-    graph, prepare = passes.optimise(graph, hints, request.platform, request.parts.options)
-    function = Function(symbolic.Examples(graph, hints))
-    sources = generate.sources(function, request.platform, _inductor_options(request))
-    return function.examples, _Generated(function, source.assemble(*sources), prepare)
+    def with_options(given: Mapping[str, Any]) -> tuple[symbolic.Examples, _Generated]:
+        optimised, prepare = passes.optimise(graph, hints, request.platform, given)
+        function = Function(symbolic.Examples(optimised, hints))
+        sources = generate.sources(function, request.platform, _inductor_options(request))
+        return function.examples, _Generated(function, source.assemble(*sources), prepare)
+
+    try:
+        return with_options(request.parts.options)
+    except InductorError as error:
+        # Inductor cannot simplify every symbolic stride that comes of moving channels last.
+        print(f"Keeping the traced layouts, after: {error}")
+        return with_options({**request.parts.options, "layout_optimization": False})
 
 
 def _inductor_options(request: BuildRequest) -> dict[str, Any]:
