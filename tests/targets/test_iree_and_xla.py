@@ -1,6 +1,7 @@
 """Each capability on each of the two other targets."""
 
 import copy
+import gc
 import math
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from support import (
 )
 from torch import nn
 from torch.export import Dim
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 
 import stoker
@@ -112,6 +114,24 @@ def test_convolutions_at_any_size(target):
     model = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 8, 1, 2))
     calls = [(torch.randn(size),) for size in ((2, 3, 20, 24), (5, 3, 33, 37))]
     assert_native_equals_eager(model.requires_grad_(False), *calls, dynamic=True)
+
+
+@torch.no_grad()
+def test_weights_that_change_after_the_swap_show_and_are_not_held(target):
+    model, x = nn.Linear(40, 30), torch.randn(2, 40)
+    run, first = native(model), StorageWeakRef(model.weight.untyped_storage())
+    for change in (
+        lambda: None,
+        lambda: model.weight.data.mul_(2),
+        lambda: setattr(model.bias, "data", torch.randn(30)),
+        lambda: setattr(model, "weight", nn.Parameter(torch.randn(30, 40) / 8)),
+    ):
+        change()
+        with only_native_calls():
+            torch.testing.assert_close(run(x), model(x))
+    torch._dynamo.reset()
+    gc.collect()
+    assert first.expired()
 
 
 def test_training(target):

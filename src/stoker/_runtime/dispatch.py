@@ -81,8 +81,11 @@ class Dispatcher:
         return self.slot
 
     def _eager(self, slot: Slot, args: list[Any]) -> Sequence[Any]:
-        slot.count_eager()
-        return self.uncompiled(args)
+        try:
+            slot.count_eager()
+            return self.uncompiled(args)
+        finally:
+            slot.after_eager_call()
 
     def _after_error(self, slot: Slot, error: NativeError, args: list[Any]) -> Sequence[Any]:
         """Eager's kernels raise the error that the caller expects, with its type and text."""

@@ -107,12 +107,20 @@ class Slot(Entry):
             run = self._from_loaded(symbols)
             if (symbols, None) not in self._wanted and symbols not in self._refused:
                 run = run or self._find(symbols)
-            self._start()
-            if run is None and wait and self.settings.policy == "sync":
+            blocks = wait and self.settings.policy == "sync"
+            # Otherwise the caller runs uncompiled next, and a build here would slow that call.
+            if run or blocks or not wait:
+                self._start()
+            if run is None and blocks:
                 registry.changed.wait_for(lambda: self.state != "pending")
                 run = self._from_loaded(symbols)
             registry.changed.notify_all()
             return run
+
+    def after_eager_call(self) -> None:
+        if self._wanted and self._thread is None:
+            with registry.changed:
+                self._start()
 
     def adopt(self, variant: Variant, blob: Callable[[str], bytes]) -> bool:
         """Load a variant that the local store or a bundle has."""

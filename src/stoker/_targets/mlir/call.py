@@ -1,6 +1,7 @@
 """Calling a compiled pure function with torch tensors, as the graph that it stands for."""
 
 import bisect
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ def artifact(graph: Graph, blobs: Mapping[str, bytes], load: Callable[..., Execu
     for draw in plan.draws:
         codec.check_op(draw.node.op)
 
-    first_call = True
+    first_call, weights = True, _Weights()
 
     def for_symbols(symbols: tuple[int, ...]) -> Run:
         sizes = _at(plan.sizes, symbols)
@@ -46,9 +47,11 @@ def artifact(graph: Graph, blobs: Mapping[str, bytes], load: Callable[..., Execu
                 value, spec = args[feed.place], graph.inputs[feed.place]
                 if isinstance(spec, Scalar):
                     value = _scalar(value, SCALARS[spec.kind])
-                given.append(_dense(value if feed.order is None else value.permute(feed.order)))
-            given += [_dense(draw()) for draw in draws] + numbers
-            capsules = execute(sizes, [_Exported(each) for each in given], torch.get_num_threads())
+                dense = _dense(value if feed.order is None else value.permute(feed.order))
+                lasts = dense is value and getattr(spec, "role", "") == "weight"
+                given.append(weights.exported(value) if lasts else _Exported(dense))
+            given += map(_Exported, [*(_dense(draw()) for draw in draws), *numbers])
+            capsules = execute(sizes, given, torch.get_num_threads())
             results = _own([torch.from_dlpack(c).view(t) for c, t in zip(capsules, dtypes)], given)
             if plan.checked and not results[-1]:
                 raise NativeError("an index is out of range, or another check failed")
@@ -67,10 +70,33 @@ class _Exported:
     """A tensor's own `__dlpack__` is slow, and refuses a parameter."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = tensor
+        self.tensor = tensor
+        self.span = (tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+        # What a runtime has made of this memory, by device, for it to use again.
+        self.imported: dict[Any, Any] = {}
 
     def __dlpack__(self) -> Any:
-        return torch._C._to_dlpack(self._tensor)
+        return torch._C._to_dlpack(self.tensor)
+
+
+class _Weights:
+    """Each weight's export, for as long as the weight lives and keeps its memory. XLA takes
+    longer to import a model's weights than to run a small model."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[_Exported, weakref.ref[torch.Tensor]]] = {}
+
+    def exported(self, weight: torch.Tensor) -> _Exported:
+        name = id(weight)
+        known = self._known.get(name)
+        if known is None or not (
+            weight.is_set_to(old := known[0].tensor)
+            and weight.dtype is old.dtype
+            and weight.data_ptr() == known[0].span[0]
+        ):
+            watcher = weakref.ref(weight, lambda _: self._known.pop(name, None))
+            known = self._known[name] = (_Exported(weight.detach()), watcher)
+        return known[0]
 
 
 def _at(sizes: Sequence[Any], symbols: tuple[int, ...]) -> tuple[Any, ...]:
@@ -125,9 +151,9 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
     return room[:-1].view(tensor.shape).copy_(tensor.detach())
 
 
-def _own(results: list[torch.Tensor], given: list[torch.Tensor]) -> list[torch.Tensor]:
+def _own(results: list[torch.Tensor], given: list[_Exported]) -> list[torch.Tensor]:
     """A compiler may return an input's memory, or one result twice, where eager makes a copy."""
-    taken = sorted((tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in given)
+    taken = sorted(each.span for each in given)
     for place, result in enumerate(results):
         span = (result.data_ptr(), result.data_ptr() + result.nbytes)
         at = bisect.bisect(taken, (span[1], 0))

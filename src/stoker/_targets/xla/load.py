@@ -46,9 +46,14 @@ def executable(blobs: Mapping[str, bytes], threads: int) -> Executable:
 
     def run(sizes: Sequence[int], tensors: Sequence[Any], threads: int) -> list[Any]:
         program, device = loaded(os.getpid(), threads)
-        given = [
-            _jax.dlpack_managed_tensor_to_buffer(t.__dlpack__(), device, None) for t in tensors
-        ]
+        for each in tensors:
+            if device not in each.imported:
+                # Never a copy, so that later writes to the tensor show in the buffer.
+                capsule = each.__dlpack__()
+                each.imported[device] = _jax.dlpack_managed_tensor_to_buffer(
+                    capsule, device, None, False
+                )
+        given = [each.imported[device] for each in tensors]
         return [_jax.buffer_to_dlpack_managed_tensor(result) for result in program.execute(given)]
 
     loaded(os.getpid(), threads)
