@@ -38,7 +38,7 @@ class Lab:
         if done.returncode:
             raise RuntimeError(f"{function}{args} failed:\n{done.stderr[-3000:]}")
         print(
-            f"{function}{args}: {done.stdout.splitlines()[-1][:600]}", file=sys.stderr, flush=True
+            f"{function}{args}: {done.stdout.splitlines()[-1][:1500]}", file=sys.stderr, flush=True
         )
         return json.loads(done.stdout.splitlines()[-1])
 
