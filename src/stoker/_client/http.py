@@ -4,6 +4,8 @@ It uses http.client, which torch has imported already. Importing another library
 GIL for a tenth of a second, beside the caller's first request.
 """
 
+# The first connection would import this on its own thread, and a fork then could hang the child.
+import encodings.idna  # noqa: F401
 import http.client
 import ssl
 from typing import TypeVar

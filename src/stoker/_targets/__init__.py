@@ -4,6 +4,8 @@ import contextlib
 import functools
 import importlib
 import importlib.metadata
+import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -27,6 +29,15 @@ _PACKAGES = {
     "iree": ("iree-base-runtime==3.13.0", "iree-base-compiler==3.13.0"),
     "xla": ("jaxlib==0.10.2", "jaxlib==0.10.2"),
 }
+
+
+# A fork waits for a load on another thread, or the child would inherit its import locks for good.
+_loading = threading.RLock()
+os.register_at_fork(
+    before=_loading.acquire,
+    after_in_parent=_loading.release,
+    after_in_child=_loading._at_fork_reinit,  # type: ignore[attr-defined]
+)
 
 
 class NativeError(StokerError):
@@ -65,6 +76,11 @@ def build(graph: Graph, request: BuildRequest) -> Built:
 
 
 def load(target: str, graph: Graph, blobs: Mapping[str, bytes]) -> Artifact:
+    with _loading:
+        return _load(target, graph, blobs)
+
+
+def _load(target: str, graph: Graph, blobs: Mapping[str, bytes]) -> Artifact:
     module = importlib.import_module(f"stoker._targets.{target}.load")
     if target == "inductor":
         return cast(Artifact, module.load(graph, blobs))
