@@ -14,7 +14,7 @@ from stoker._bundle.rules import Rules
 from stoker._errors import BundleError, InputError, UnsupportedError
 from stoker._fx import interpret, names
 from stoker._graph import model, ops, platform
-from stoker._graph.expr import evaluate
+from stoker._graph.expr import evaluate, evaluate_all
 from stoker._graph.model import Graph, Op, Tensor
 from stoker._log import warn_once
 from stoker._runtime import overlap
@@ -57,7 +57,10 @@ class Runner:
             base, layout = inputs[alias.input], alias.layout
             if layout is not None:
                 offset = base.storage_offset() + evaluate(layout.offset or 0, symbols)
-                sizes, strides = _at(layout.sizes, symbols), _at(layout.strides, symbols)
+                sizes, strides = (
+                    evaluate_all(layout.sizes, symbols),
+                    evaluate_all(layout.strides, symbols),
+                )
                 base = base.detach().as_strided(sizes, strides, offset)
             results[alias.output] = base
         return trees.build(self.manifest.results, results, PackedSequence._make)
@@ -79,7 +82,7 @@ class Runner:
         dispatcher = Dispatcher(name, self.graph, [], settings, self._uncompiled)
         slot = dispatcher.bind([])
         if settings.freezes:
-            slot.offer({place: self._inputs[place] for place in dispatcher.weight_places()})
+            slot.offer({place: self._inputs[place] for place in dispatcher.weight_places})
         blob = functools.partial(file.blob, self.code)
         own = [variant for variant in self.manifest.variants if variant.parts.key == slot.key]
         for here in platform.host_platforms():
@@ -93,7 +96,7 @@ class Runner:
         return dispatcher
 
     def _as_traced(self, tensor: Any, spec: Tensor, symbols: tuple[int, ...], place: int) -> Any:
-        strides, offset = _at(spec.strides, symbols), evaluate(spec.offset or 0, symbols)
+        strides, offset = evaluate_all(spec.strides, symbols), evaluate(spec.offset or 0, symbols)
         pairs = zip(tensor.shape, tensor.stride(), strides)
         fits = not tensor.numel() or all(size == 1 or a == b for size, a, b in pairs)
         if fits and (spec.offset is None or tensor.storage_offset() == offset):
@@ -104,10 +107,6 @@ class Runner:
                 f" {tuple(strides)}{' and no offset' * fits}, not {tensor.stride()}"
             )
         return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
-
-
-def _at(sizes: Sequence[Any], symbols: tuple[int, ...]) -> list[int]:
-    return [evaluate(size, symbols) for size in sizes]
 
 
 def _check_operators(bundle: str, graph: Graph) -> None:

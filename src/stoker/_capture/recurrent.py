@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -30,10 +31,23 @@ def follow_for(backend: Callable[..., Any]) -> None:
         given: Any = kwargs["compiler_fn"] if "compiler_fn" in kwargs else args[4]
         given = getattr(given, "_torchdynamo_orig_backend", given)
         ours = getattr(given, "compiler_fn", given) is backend and code not in _FORWARDS
-        with in_dynamo() if ours else contextlib.nullcontext():
+        if not ours:
+            return compile_frame(code, *args, **kwargs)
+        with in_dynamo(), _without_full_collections():
             return compile_frame(code, *args, **kwargs)
 
     convert_frame.compile_frame = scoped
+
+
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Tracing keeps most of what it allocates, so each pass over the whole heap is time lost."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], 50_000) if thresholds[0] else 0, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 @contextlib.contextmanager

@@ -85,6 +85,10 @@ def evaluate(
     return result
 
 
+def evaluate_all(exprs: Sequence[Any], values: Sequence[int]) -> tuple[Any, ...]:
+    return tuple([evaluate(each, values) for each in exprs])
+
+
 def hold(guards: Sequence[Expr], values: Sequence[int]) -> bool:
     """Whether every guard is true. One that cannot be evaluated is not."""
     try:

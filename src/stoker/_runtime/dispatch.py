@@ -1,5 +1,6 @@
 """One graph's callable: native code where its guards hold, and the ATen graph elsewhere."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -64,9 +65,10 @@ class Dispatcher:
             if failure is not None:
                 return self._after_error(slot, failure, args)
         elif self.settings.freezes:
-            slot.offer({place: args[place] for place in self.weight_places()})
+            slot.offer({place: args[place] for place in self.weight_places})
         return self._eager(slot, args)
 
+    @functools.cached_property
     def weight_places(self) -> list[int]:
         specs = enumerate(self.graph.inputs)
         return [at for at, spec in specs if isinstance(spec, Tensor) and spec.role != "argument"]

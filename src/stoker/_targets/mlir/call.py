@@ -9,7 +9,7 @@ import torch
 
 from stoker._fx import interpret
 from stoker._graph import codec
-from stoker._graph.expr import evaluate
+from stoker._graph.expr import evaluate, evaluate_all
 from stoker._graph.model import Graph, Int, Scalar, Tensor
 from stoker._log import warn_once
 from stoker._targets import SCALARS, Artifact, NativeError, Run
@@ -29,7 +29,7 @@ def artifact(graph: Graph, blobs: Mapping[str, bytes], load: Callable[..., Execu
     first_call, weights = True, _Weights()
 
     def for_symbols(symbols: tuple[int, ...]) -> Run:
-        sizes = _at(plan.sizes, symbols)
+        sizes = evaluate_all(plan.sizes, symbols)
         checks = [_check(spec, symbols, at in viewed) for at, spec in enumerate(graph.inputs)]
         draws = [_drawer(draw, symbols) for draw in plan.draws]
         numbers = [_scalar(evaluate(expr, symbols), dtype) for expr, dtype in plan.numbers]
@@ -99,10 +99,6 @@ class _Weights:
         return known[0]
 
 
-def _at(sizes: Sequence[Any], symbols: tuple[int, ...]) -> tuple[Any, ...]:
-    return tuple(evaluate(size, symbols) for size in sizes)
-
-
 def _scalar(value: Any, dtype: str) -> torch.Tensor:
     return torch.tensor(value, dtype=getattr(torch, dtype), device="cpu")
 
@@ -110,9 +106,9 @@ def _scalar(value: Any, dtype: str) -> torch.Tensor:
 def _check(spec: Any, symbols: tuple[int, ...], viewed: bool) -> Any:
     if not isinstance(spec, Tensor):
         return evaluate(spec.value, symbols) if isinstance(spec, Int) else None
-    strides = _at(spec.strides, symbols) if viewed else None
+    strides = evaluate_all(spec.strides, symbols) if viewed else None
     offset = None if spec.offset is None else evaluate(spec.offset, symbols)
-    return getattr(torch, spec.dtype), _at(spec.sizes, symbols), strides, offset
+    return getattr(torch, spec.dtype), evaluate_all(spec.sizes, symbols), strides, offset
 
 
 def _fits(check: Any, arg: Any) -> bool:
@@ -171,7 +167,7 @@ def _drawer(draw: Draw, symbols: tuple[int, ...]) -> Callable[[], torch.Tensor]:
     def operand(spec: Any) -> Any:
         if not isinstance(spec, Tensor):
             return evaluate(spec[0], symbols)
-        layout = _at(spec.sizes, symbols), _at(spec.strides, symbols)
+        layout = evaluate_all(spec.sizes, symbols), evaluate_all(spec.strides, symbols)
         return torch.empty_strided(*layout, dtype=getattr(torch, spec.dtype), device="cpu")
 
     # Of dropout's two results, the mask is the last.
@@ -186,7 +182,7 @@ def _reader(output: Output, symbols: tuple[int, ...]) -> Callable[[list[Any]], A
         return lambda _: value
     if layout is None:
         return lambda values: values[base].item() if output.item else values[base]
-    sizes, strides = _at(layout.sizes, symbols), _at(layout.strides, symbols)
+    sizes, strides = evaluate_all(layout.sizes, symbols), evaluate_all(layout.strides, symbols)
     offset = evaluate(layout.offset or 0, symbols)
 
     def view(values: list[Any]) -> torch.Tensor:
