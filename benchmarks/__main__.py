@@ -192,6 +192,16 @@ def training(lab: Lab, options: argparse.Namespace) -> None:
     table("A training step of MiniLM, in milliseconds", [_quartiles(lab.probe("training"))])
 
 
+def server(lab: Lab, options: argparse.Namespace) -> None:
+    """One server under load."""
+    lab.run("benchmarks.load")
+
+
+def predictions(lab: Lab, options: argparse.Namespace) -> None:
+    """Calibrates this CPU, and compares predictions with measurements."""
+    lab.run("benchmarks.predictions", "cpu")
+
+
 def _quartiles(times: dict[str, list[float]]) -> dict[str, str]:
     """The median, and half the distance between the quartiles."""
     return {
@@ -201,10 +211,19 @@ def _quartiles(times: dict[str, list[float]]) -> dict[str, str]:
 
 
 def main() -> None:
-    parts = {
-        part.__name__: part
-        for part in (start, ragged, steady, targets, overhead, lstm, bundles, training)
-    }
+    listed = (
+        start,
+        ragged,
+        steady,
+        targets,
+        overhead,
+        lstm,
+        bundles,
+        training,
+        server,
+        predictions,
+    )
+    parts = {part.__name__: part for part in listed}
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--model", action="append", help="only this row, such as 'ResNet-50'")

@@ -25,6 +25,11 @@ class Lab:
         for record in self.folder.glob("server/store/keys/*/*"):
             record.unlink()
 
+    def run(self, module: str, *args: str) -> None:
+        """A part that prints its own tables."""
+        env = {**os.environ, "STOKER_SERVER": self.url, "STOKER_HOME": self.fresh()}
+        subprocess.run([sys.executable, "-m", module, *args], env=env, check=True)
+
     def probe(self, function: str, *args: object, **env: str) -> Any:
         """The result of a function of benchmarks.probes, in a new process. Its stores and torch's
         caches are empty unless `env` names used ones."""

@@ -231,15 +231,15 @@ def lstm() -> dict[str, dict[str, list[float]]]:
     return found
 
 
-def _memory(field: str) -> int:
+def memory(field: str) -> int:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def _peak_growth(action: Callable[[], Any]) -> int:
+def peak_growth(action: Callable[[], Any]) -> int:
     Path("/proc/self/clear_refs").write_text("5")
-    before = _memory("VmRSS")
+    before = memory("VmRSS")
     action()
-    return _memory("VmHWM") - before
+    return memory("VmHWM") - before
 
 
 @torch.no_grad()
@@ -256,7 +256,7 @@ def save(name: str, path: str) -> dict[str, float]:
     weights = sum({storage.data_ptr(): storage.nbytes() for storage in state}.values())
     # Weights that are mapped from a file and not yet read would count as the save's.
     sum(tensor.sum() for tensor in workload.model.state_dict().values())
-    extra = _peak_growth(lambda: bundle.save(path))
+    extra = peak_growth(lambda: bundle.save(path))
     return {"eager": first, "weights": weights, "size": Path(path).stat().st_size, "extra": extra}
 
 
@@ -266,7 +266,7 @@ def load(path: str) -> dict[str, float]:
     began, loaded = clock(), []
     import stoker
 
-    grown = _peak_growth(lambda: loaded.append(stoker.load(path)))
+    grown = peak_growth(lambda: loaded.append(stoker.load(path)))
     result = loaded[0](*args)
     first = clock() - began
     assert stoker.stats().native_calls and (result - expected).abs().max() < 1e-3

@@ -5,6 +5,8 @@ import pytest
 import torch
 from support import Server, cli, forget
 
+from deploy.local import tool
+
 hypothesis.settings.register_profile(
     "quick",
     derandomize=True,
@@ -39,6 +41,18 @@ def embedded(monkeypatch, home):
     monkeypatch.delenv("STOKER_SERVER")
     yield
     assert cli("stop", STOKER_HOME=home).returncode == 0
+
+
+@pytest.fixture(scope="session")
+def programs(request):
+    """Skips a test whose programs are missing. A run of all tests may skip none."""
+
+    def need(*names):
+        for name in (name for name in names if not tool(name)):
+            stop = pytest.skip if request.config.getoption("markexpr") else pytest.fail
+            stop(f"{name} is not installed; see scripts/setup-tools")
+
+    return need
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import textwrap
@@ -11,17 +10,20 @@ import time
 
 import httpx
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import stoker
+from deploy.local import free_ports
 from stoker._graph import codec, key, platform, protocol
+from stoker._graph.expr import Apply, Sym
 from stoker._graph.model import Block, Graph, Node, Ref, Tensor
 from stoker._runtime.registry import registry
 from stoker._runtime.slot import Slot
 
 
 class Server:
-    def __init__(self, home, *args, port=0, **env):
+    def __init__(self, home, *args, port=0, verify=True, **env):
         self.home = home
         home.mkdir(exist_ok=True)
         with open(home / "server.log", "a") as log:
@@ -33,8 +35,8 @@ class Server:
                 text=True,
             )
         self.url = self.process.stdout.readline().split()[-1]
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
-        self.health()
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=verify)
+        self.http.get("/healthz")
 
     def health(self):
         return self.http.get("/healthz").json()
@@ -49,9 +51,47 @@ class Server:
         self.process.stdout.close()
 
 
+def post(http, request):
+    body = request if isinstance(request, bytes) else protocol.encode_request(request)
+    return http.post("/v1/builds", content=body)
+
+
+def build(http, request):
+    status = post(http, request).json()
+    while status["state"] in ("queued", "running"):
+        status = http.get(f"/v1/builds/{status['id']}?wait=20").json()
+    return status
+
+
+def scaling(factor):
+    """A request that no other test makes, if the factor is new."""
+    return request_for(graph_of(Node("aten.mul.Tensor", (Ref(0), factor))))
+
+
+def compiler_script(folder, *lines):
+    """A CXX that does something first."""
+    path = folder / "cxx"
+    path.write_text("\n".join(["#!/bin/sh", *lines, 'exec g++ "$@"\n']))
+    path.chmod(0o755)
+    return str(path)
+
+
+def stored_variant(store, data):
+    parts = key.local_parts(data, "inductor", {})
+    guards = (Apply("le", (Sym(0), 4096)),)
+    blobs = {"library": store.put(data)}
+    store.add(variant := protocol.Variant(parts, "x86-64-v3", (), guards, blobs, {}, 1.0))
+    return variant
+
+
+def metrics(text):
+    """Each sample's value, by its name and its labels' values."""
+    samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
+    return {" ".join([sample.name, *sample.labels.values()]): sample.value for sample in samples}
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    return free_ports(1)[0]
 
 
 def until(condition, seconds=90):

@@ -37,7 +37,8 @@ SCRIPT = """
 
 
 def test_the_public_names():
-    assert " ".join(stoker.__all__) == "Bundle Stats StokerError compile export load stats wait"
+    names = "Bundle Prediction Stats StokerError compile export load predict stats wait"
+    assert " ".join(stoker.__all__) == names
     assert all(hasattr(stoker, name) for name in stoker.__all__)
 
 

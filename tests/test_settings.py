@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stoker
-from stoker import _settings
+from stoker import _settings, _units
 
 
 @pytest.mark.parametrize(
@@ -46,4 +46,4 @@ def test_options_beat_the_environment(monkeypatch):
     st.sampled_from([("", 1), ("B", 1), (" kB", 10**3), ("M", 10**6), (" GiB", 2**30)]),
 )
 def test_sizes(number, unit):
-    assert _settings.parse_size("size", f"{number}{unit[0]}") == number * unit[1]
+    assert _units.parse_size("size", f"{number}{unit[0]}") == number * unit[1]

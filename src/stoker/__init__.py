@@ -4,7 +4,20 @@ from stoker._bundle.api import export, load
 from stoker._bundle.bundle import Bundle
 from stoker._capture.background.api import compile
 from stoker._errors import StokerError
+from stoker._predict.api import predict
+from stoker._predict.prediction import Prediction
 from stoker._runtime.registry import stats, wait
 from stoker._runtime.stats import Stats
 
-__all__ = ["Bundle", "Stats", "StokerError", "compile", "export", "load", "stats", "wait"]
+__all__ = [
+    "Bundle",
+    "Prediction",
+    "Stats",
+    "StokerError",
+    "compile",
+    "export",
+    "load",
+    "predict",
+    "stats",
+    "wait",
+]

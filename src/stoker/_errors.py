@@ -1,5 +1,8 @@
 """The exception tree. Only its root is public."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class StokerError(Exception):
     """Base of all that stoker raises."""
@@ -24,9 +27,9 @@ class UnsupportedError(StokerError):
 class BuildError(StokerError):
     """The server refused a job, or the job failed. Asking again would not help."""
 
-    def __init__(self, reason: str | None, log: str = "") -> None:
+    def __init__(self, reason: str | None, log: str = "", cause: str = "compiler") -> None:
         super().__init__(reason)
-        self.log = log
+        self.log, self.cause = log, cause
 
 
 class UnreachableError(StokerError):
@@ -43,6 +46,15 @@ class BundleError(StokerError):
 
 class InputError(StokerError, RuntimeError):
     """A bundle was called with arguments outside what it was exported for."""
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str, what: str) -> Iterator[None]:
+    """Around the import of an optional package."""
+    try:
+        yield
+    except ImportError as error:
+        raise StokerError(f"{what} needs {error.name}: pip install 'stoker[{extra}]'") from None
 
 
 def describe(error: BaseException) -> str:

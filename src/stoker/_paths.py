@@ -1,5 +1,6 @@
 """Local folders and atomic writes."""
 
+import codecs
 import contextlib
 import functools
 import os
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from stoker._errors import StokerError
+from stoker._errors import SettingError, StokerError
 
 
 @functools.cache
@@ -26,6 +27,20 @@ def runtime_dir() -> Path:
     if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o077:
         raise StokerError(f"{path} is not a private folder of this user; remove it or set TMPDIR")
     return path
+
+
+def read_typed(path: Path, what: str) -> str:
+    """A file that a person wrote, in whichever encoding their editor chose."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise SettingError(f"{what} {path} cannot be read: {error.strerror}") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -12,7 +12,9 @@ import platformdirs
 from stoker import _log
 from stoker._errors import SettingError
 from stoker._graph import options as build_options
+from stoker._graph import signing
 from stoker._graph.platform import PLATFORMS
+from stoker._units import parse_size
 
 POLICIES = ("async", "sync", "offline", "off")
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
@@ -28,6 +30,7 @@ class Settings:
     server: str | None
     token: str | None
     ca_file: str | None
+    public_keys: tuple[str, ...]
     home: Path
     max_size: int
     policy: str
@@ -35,6 +38,7 @@ class Settings:
     verify: bool
     target: str
     platforms: tuple[str, ...]
+    predict: tuple[str, ...]
     # The options that shape native code, which are part of the key.
     build: tuple[tuple[str, build_options.Value], ...]
 
@@ -73,23 +77,24 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
     target = _choice(*pick("target", "inductor"), build_options.TARGETS)
     if level := _env("STOKER_LOG"):
         _log.set_level(_choice("STOKER_LOG", level, _LOG_LEVELS))
-    if _env("STOKER_PUBLIC_KEY"):
-        # Ignoring it would let a user believe that unsigned code is refused.
-        raise SettingError("STOKER_PUBLIC_KEY is set, but this release does not check signatures")
+    public_key = _env("STOKER_PUBLIC_KEY")
     build = build_options.normalise(given, also=_RUNTIME_OPTIONS)
+    home = (
+        Path(_env("STOKER_HOME") or platformdirs.user_cache_dir("stoker")).expanduser().absolute()
+    )
     return Settings(
         server=_server(),
         token=_token(),
         ca_file=_env("STOKER_CA_FILE"),
-        home=Path(_env("STOKER_HOME") or platformdirs.user_cache_dir("stoker"))
-        .expanduser()
-        .absolute(),
+        public_keys=signing.public_keys(public_key) if public_key else (),
+        home=home,
         max_size=parse_size("STOKER_MAX_SIZE", _env("STOKER_MAX_SIZE") or "10GB"),
         policy=policy,
         strict=strict,
         verify=verify,
         target=target,
         platforms=platforms("STOKER_PLATFORM", _env("STOKER_PLATFORM") or ""),
+        predict=_hardware(_env("STOKER_PREDICT") or "", home),
         # They all steer Inductor, so they would only split another target's keys.
         build=tuple(build.items()) if target == "inductor" else (),
     )
@@ -100,14 +105,19 @@ def platforms(name: str, given: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(_choice(name, level, PLATFORMS) for level in levels)
 
 
-def parse_size(name: str, text: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
-    if match:
-        number, unit, binary = match.groups()
-        scale = (1024 if binary else 1000) ** " kmgt".index(unit or " ")
-        if size := int(float(number) * scale):
-            return int(size)
-    raise SettingError(f"{name} is {text!r}; give a size such as 500MB, 10GB or 2GiB")
+def listed(given: Iterable[str]) -> list[str]:
+    """Each may be several, with commas between."""
+    return [name.strip() for each in given for name in each.split(",") if name.strip()]
+
+
+def _hardware(given: str, home: Path) -> tuple[str, ...]:
+    names = listed([given])
+    if names:
+        from stoker._hardware import catalogue
+
+        for name in names:
+            catalogue.find(name, home)
+    return tuple(os.path.abspath(n) if os.path.isfile(n) and "." in n else n for n in names)
 
 
 def _env(name: str) -> str | None:

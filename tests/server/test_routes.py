@@ -1,8 +1,21 @@
+import json
+import subprocess
 import sys
 
+import jsonschema_rs
 import pytest
 from msgspec.structs import replace
-from support import Server, graph_of, request_for, run_script
+from support import (
+    Server,
+    build,
+    compiler_script,
+    graph_of,
+    metrics,
+    post,
+    request_for,
+    run_script,
+    scaling,
+)
 
 from stoker._graph import codec, key, protocol
 from stoker._graph.model import Node, Ref, Tensor
@@ -10,28 +23,16 @@ from stoker._graph.model import Node, Ref, Tensor
 GOOD = request_for(graph_of())
 
 
-def post(server, request):
-    body = request if isinstance(request, bytes) else protocol.encode_request(request)
-    return server.http.post("/v1/builds", content=body)
-
-
-def build(server, request):
-    status = post(server, request).json()
-    while status["state"] in ("queued", "running"):
-        status = server.http.get(f"/v1/builds/{status['id']}?wait=20").json()
-    return status
-
-
 def with_parts(**changes):
     return replace(GOOD, parts=replace(GOOD.parts, **changes))
 
 
 def test_a_build_is_then_found_by_its_key(server):
-    variant = build(server, GOOD)["variant"]
+    variant = build(server.http, GOOD)["variant"]
     assert server.http.get(f"/v1/keys/{GOOD.parts.key}").json() == {"variants": [variant]}
     for name in {**variant["blobs"], **variant["notes"]}.values():
         assert key.digest(server.http.get(f"/v1/blobs/{name}").content) == name
-    assert post(server, GOOD).json()["stored"]
+    assert post(server.http, GOOD).json()["stored"]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,7 @@ def test_a_build_is_then_found_by_its_key(server):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_request_gets_a_4xx_with_its_cause(server, request_, status, cause):
-    response = post(server, request_)
+    response = post(server.http, request_)
     assert (response.status_code, cause in response.json()["error"]) == (status, True)
 
 
@@ -74,26 +75,23 @@ def test_unknown_and_malformed_names(server, path, status):
 
 
 def test_a_graph_that_makes_no_sense_fails_its_job_with_the_reason(server):
-    status = build(server, request_for(graph_of(Node("aten.mm.default", (Ref(0), Ref(0))))))
+    status = build(server.http, request_for(graph_of(Node("aten.mm.default", (Ref(0), Ref(0))))))
     assert (status["state"], "2D" in status["reason"]) == ("failed", True)
 
 
 def test_a_crash_or_a_hang_fails_that_job_alone(server, tmp_path):
-    build(server, GOOD)
-    compiler = tmp_path / "cxx"
-    compiler.write_text(
-        "#!/bin/sh\n"
-        "grep -qs 'tan(' graph.cpp && kill -SEGV $$\n"
-        "grep -qs 'erf(' graph.cpp && kill -SEGV $PPID\n"
-        "grep -qs 'cos(' graph.cpp && exec sleep 600\n"
-        'exec g++ "$@"\n'
+    build(server.http, GOOD)
+    compiler = compiler_script(
+        tmp_path,
+        "grep -qs 'tan(' graph.cpp && kill -SEGV $$",
+        "grep -qs 'erf(' graph.cpp && kill -SEGV $PPID",
+        "grep -qs 'cos(' graph.cpp && exec sleep 600",
     )
-    compiler.chmod(0o755)
-    with Server(tmp_path / "server", "--timeout", "8", "--jobs", "4", CXX=str(compiler)) as own:
+    with Server(tmp_path / "server", "--timeout", "8", "--jobs", "4", CXX=compiler) as own:
         ops = ("cos", "tan", "erf", "sin")
         requests = [request_for(graph_of(Node(f"aten.{op}.default", (Ref(0),)))) for op in ops]
-        post(own, requests[0])
-        good, killed, crashed, hung = (build(own, request) for request in reversed(requests))
+        post(own.http, requests[0])
+        good, killed, crashed, hung = (build(own.http, request) for request in reversed(requests))
     assert good["state"] == "done"
     assert "crashed (SIGSEGV)" in killed["reason"]
     assert "compiler failed" in crashed["reason"]
@@ -108,3 +106,49 @@ def test_the_server_the_store_and_the_package_import_without_torch():
         print(subprocess.run([{sys.executable!r}, "-c", code]).returncode)
     """
     assert run_script(source) == 0
+
+
+def test_schemathesis_finds_no_fault(server, tmp_path):
+    build(server.http, GOOD)
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance"
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
+    command += ["--checks", f"{checks},response_schema_conformance", "--seed", "0", "-n", "40"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "Tested: 8" in done.stdout, done.stdout + done.stderr
+
+
+def test_real_answers_keep_to_the_description(server):
+    described = server.http.get("/openapi.json").json()
+    answers = {
+        "BuildStatus": build(server.http, GOOD),
+        "Lookup": server.http.get(f"/v1/keys/{GOOD.parts.key}").json(),
+    }
+    for name, answer in answers.items():
+        jsonschema_rs.validate(described | {"$ref": f"#/components/schemas/{name}"}, answer)
+
+
+def test_metrics_count_what_happened_under_labels_that_no_client_chooses(server):
+    before = metrics(server.http.get("/metrics").text)
+    request = scaling(8.25)
+    server.http.get(f"/v1/keys/{request.parts.key}")
+    post(server.http, request), post(server.http, request)
+    status = post(server.http, request).json()
+    seconds = server.http.get(f"/v1/builds/{status['id']}?wait=30").json()["variant"]["seconds"]
+    server.http.get(f"/v1/keys/{request.parts.key}")
+    build(server.http, request_for(graph_of(Node("aten.bmm.default", (Ref(0), Ref(0))))))
+    post(server.http, replace(request, platform="mine"))
+    after = metrics(server.http.get("/metrics").text)
+    assert after.keys() == before.keys()
+    expected = {
+        **{f"stoker_{name}_total": 1 for name in ("hits", "misses")},
+        "stoker_merged_total": 2,
+        "stoker_builds_total inductor": 1,
+        "stoker_failures_total compiler": 1,
+        "stoker_build_seconds_count": 1,
+        "stoker_build_seconds_sum": seconds,
+        "stoker_saved_seconds_total": seconds,
+    }
+    assert {name: after[name] - before[name] for name in expected} == pytest.approx(expected)
+    lines = [json.loads(line) for line in (server.home / "server.log").read_text().splitlines()]
+    events = [line["event"] for line in lines if line.get("key") == request.parts.key]
+    assert events == ["build started", "build done"]

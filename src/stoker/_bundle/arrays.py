@@ -12,14 +12,14 @@ from stoker import _targets
 from stoker._bundle import file, trees
 from stoker._bundle.rules import Rules
 from stoker._errors import BundleError, InputError
-from stoker._graph import codec, key, platform, protocol
+from stoker._graph import codec, key, platform, protocol, signing
 from stoker._graph.expr import evaluate
 from stoker._graph.model import Graph, Tensor
 from stoker._targets.mlir.plan import ALIGNMENT, Output, Plan
 
 
 class ArrayRunner:
-    def __init__(self, contents: file.Contents, graph: Graph) -> None:
+    def __init__(self, contents: file.Contents, graph: Graph, public_keys: Sequence[str]) -> None:
         self.contents, self.manifest = contents, contents.manifest
         self.rules = Rules(self.manifest, graph)
         name = self.manifest.name
@@ -31,13 +31,15 @@ class ArrayRunner:
 
         self.weights = {name: self._weight(name) for name in contents.views}
         self._threads = len(os.sched_getaffinity(0))
-        self._programs = {}
+        self._programs, own = {}, key.digest(codec.pack(graph))
         for variant in self.manifest.variants:
             if (
                 variant.platform in platform.host_platforms()
                 and variant.parts.codegen == key.CODEGEN
+                and variant.parts.graph == own
             ):
                 blobs = variant.read(lambda digest: file.blob(contents.entries, digest))
+                signing.check(variant, blobs, public_keys)
                 plan = codec.unpack(blobs["plan"], Plan, "plan")
                 if plan.draws:
                     raise BundleError(f"{name} draws random numbers, for which it needs torch")

@@ -14,7 +14,7 @@ from stoker._bundle.runner import Runner
 from stoker._client.fetch import Fetch
 from stoker._client.http import Client
 from stoker._errors import BuildError, CorruptError, StokerError, UnreachableError, UnsupportedError
-from stoker._graph import codec, expr, key, platform, protocol
+from stoker._graph import codec, expr, key, platform, protocol, signing
 from stoker._graph.protocol import BuildRequest, Variant
 from stoker._runtime.registry import registry
 from stoker._runtime.slot import keep, store_of
@@ -53,9 +53,9 @@ def export(
             entries |= {
                 file.blob_name(key.digest(b)): b for b in (*blobs.values(), *notes.values())
             }
-            variants.append(
-                msgspec.structs.replace(variant, notes={n: variant.notes[n] for n in notes})
-            )
+            # A signature covers the whole record, also the notes that the bundle leaves out.
+            listed = variant.notes if variant.signature else {n: variant.notes[n] for n in notes}
+            variants.append(msgspec.structs.replace(variant, notes=listed))
     manifest = msgspec.structs.replace(traced.manifest, variants=tuple(variants))
     code = {name: memoryview(protocol.compress(data)) for name, data in entries.items()}
     return Bundle(Runner(manifest, traced.graph, code, traced.weights, settings))
@@ -92,7 +92,8 @@ def _code_of(variant: Variant, settings: Settings) -> dict[str, bytes]:
 
 def _obtain(request: BuildRequest, settings: Settings) -> tuple[Variant, dict[str, bytes]]:
     store, levels = store_of(settings), [request.platform]
-    for variant in protocol.matching(store.variants(request.parts.key), levels, request.hints):
+    stored = signing.trusted(store.variants(request.parts.key), settings.public_keys)
+    for variant in protocol.matching(stored, levels, request.hints):
         try:
             blobs = variant.read(store.get)
         except CorruptError:

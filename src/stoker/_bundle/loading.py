@@ -14,7 +14,9 @@ def load(path: Path, options: Mapping[str, object] | None) -> Bundle:
     contents = file.read(path)
     manifest = contents.manifest
     settings = _settings.read({"target": manifest.target, **manifest.options, **(options or {})})
-    blobs = [name for v in manifest.variants for name in (*v.blobs.values(), *v.notes.values())]
+    blobs = [name for variant in manifest.variants for name in variant.blobs.values()]
+    notes = [name for variant in manifest.variants for name in variant.notes.values()]
+    blobs += [name for name in notes if file.blob_name(name) in contents.entries]
     try:
         code = {name: contents.entries[name] for name in (file.GRAPH, *map(file.blob_name, blobs))}
         graph = codec.decode(protocol.decompress(bytes(code[file.GRAPH]), codec.MAX_BYTES))
@@ -23,7 +25,7 @@ def load(path: Path, options: Mapping[str, object] | None) -> Bundle:
         if not platform.torch_build():
             from stoker._bundle.arrays import ArrayRunner
 
-            return Bundle(ArrayRunner(contents, graph))
+            return Bundle(ArrayRunner(contents, graph, settings.public_keys))
         from stoker._bundle import runner, storages
 
         weights = storages.from_views(contents.views, contents.entries)

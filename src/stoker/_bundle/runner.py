@@ -57,13 +57,19 @@ class Runner:
             base, layout = inputs[alias.input], alias.layout
             if layout is not None:
                 offset = base.storage_offset() + evaluate(layout.offset or 0, symbols)
-                sizes, strides = (
-                    evaluate_all(layout.sizes, symbols),
-                    evaluate_all(layout.strides, symbols),
-                )
+                sizes, strides = (evaluate_all(n, symbols) for n in (layout.sizes, layout.strides))
                 base = base.detach().as_strided(sizes, strides, offset)
             results[alias.output] = base
         return trees.build(self.manifest.results, results, PackedSequence._make)
+
+    def sizes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[int, ...]:
+        """The values of the symbols for these arguments, which may be on any device."""
+        inputs: list[Any] = list(self._inputs)
+        trees.bind(self.manifest, args, kwargs, inputs)
+        for place in self.rules.paths:
+            if torch.is_tensor(given := inputs[place]):
+                inputs[place] = torch.empty((), dtype=given.dtype, device="cpu").expand(given.shape)
+        return self.rules.symbols(inputs, torch.Tensor)
 
     def save(self, path: Path) -> None:
         views, entries = storages.to_views(self.weights.items())

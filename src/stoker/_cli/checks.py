@@ -67,7 +67,15 @@ def _server(settings: Settings) -> Finding:
         if settings.server is None and "not running" in str(error):
             return Finding("server", True, "embedded; it starts with the first graph")
         fix = "run `stoker serve` there, or correct or unset STOKER_SERVER"
+        if "STOKER_TOKEN" in str(error):
+            fix = "set STOKER_TOKEN to one of the server's tokens"
+        elif "CERTIFICATE" in str(error):
+            fix = "set STOKER_CA_FILE to the authority that signed the server's certificate"
         return Finding("server", False, str(error), fix if settings.server else "run `stoker stop`")
+    if health.broker is False:
+        return Finding("server", False, f"{client.name} has lost its broker", "start Valkey again")
+    if not health.workers:
+        return Finding("server", False, f"{client.name} has no worker", "run `stoker worker`")
     if (health.torch, health.system) != (platform.torch_build(), platform.system()):
         detail = f"{client.name} has torch {health.torch} on {health.system}"
         return Finding("server", False, detail, "use the same torch build on both machines")

@@ -2,12 +2,10 @@
 
 import contextlib
 import dataclasses
-import ipaddress
 import json
 import os
 import select
 import signal
-import socket
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,9 +13,10 @@ import msgspec
 import typer
 
 from stoker import _settings
-from stoker._cli import checks, diffing, showing, subjects
+from stoker._cli import checks, diffing, predicting, serving, showing, storing, subjects
+from stoker._cli.options import Json, Name
 from stoker._client.http import Client
-from stoker._errors import StokerError, UnreachableError
+from stoker._errors import UnreachableError
 from stoker._store import Store
 
 app = typer.Typer(
@@ -26,32 +25,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-@app.command()
-def serve(
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 7311,
-    jobs: Annotated[int | None, typer.Option(min=1, help="Builds at once; one a core.")] = None,
-    timeout: Annotated[int, typer.Option(min=1, help="Seconds that a build may take.")] = 900,
-) -> None:
-    """Run a compile server for a team. Its store is in STOKER_HOME."""
-    from stoker._server import serve as server
-
-    settings = _settings.read()
-    try:
-        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except (OSError, UnicodeError) as error:
-        raise StokerError(f"cannot listen on {host} port {port}: {error}") from None
-    address, port = listener.getsockname()[:2]
-    if not ipaddress.ip_address(address).is_loopback:
-        typer.echo("stoker: anyone who can reach this address can build and read graphs", err=True)
-    shown = f"[{address}]" if family == socket.AF_INET6 else address
-    typer.echo(f"stoker is serving on http://{shown}:{port}")
-    store = Store(settings.home, settings.max_size)
-    server.serve(listener, store, jobs or server.default_jobs(), timeout)
+app.command()(serving.serve)
+app.command()(serving.worker)
+app.add_typer(storing.app, name="store")
+app.command()(predicting.predict)
+app.command()(predicting.calibrate)
 
 
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
@@ -89,9 +67,6 @@ def status(as_json: Json = False) -> None:
             for name, value in facts.items():
                 typer.echo(f"  {name:<10} {value}")
     raise typer.Exit(0 if server["up"] else 1)
-
-
-Name = Annotated[str, typer.Argument(metavar="KEY|BUNDLE", help="A key, its start, or a file.")]
 
 
 @app.command()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker._bundle import file
+from stoker._bundle.manifest import Manifest
 from stoker._client.http import Client
 from stoker._errors import CorruptError, SettingError, StokerError, UnreachableError
 from stoker._graph import codec, key, protocol
@@ -23,6 +24,7 @@ class Subject:
     blob: Callable[[str], bytes]
     # What this machine asked for, if it did.
     request: BuildRequest | None = None
+    manifest: Manifest | None = None
 
     def encoded(self) -> bytes:
         return self.request.graph if self.request else self.blob(self.parts.graph)
@@ -72,5 +74,9 @@ def _bundle(path: Path) -> Subject:
         variants[0].parts if variants else key.local_parts(graph, manifest.target, manifest.options)
     )
     return Subject(
-        parts, variants, lambda name: graph if name == parts.graph else file.blob(entries, name)
+        parts,
+        variants,
+        lambda name: graph if name == parts.graph else file.blob(entries, name),
+        None,
+        manifest,
     )

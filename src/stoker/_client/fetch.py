@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from stoker._client.http import Client
 from stoker._errors import BuildError, UnreachableError
-from stoker._graph import protocol
+from stoker._graph import protocol, signing
 from stoker._graph.protocol import BuildRequest, Variant
+
+_FIRST_POLL, _LONGEST_POLL = 2, 20
 
 
 @dataclass
@@ -22,14 +24,16 @@ class Fetch:
     submitted: bool = False
 
     def run(self) -> tuple[Variant, dict[str, bytes]]:
-        key = self.request.parts.key
+        key, public_keys = self.request.parts.key, self.client.settings.public_keys
         found = protocol.matching(self.client.lookup(key), self.platforms, self.request.hints)
+        found = signing.trusted(found, public_keys)
         variant = found[0] if found else self._build()
         if variant.parts.key != key or not protocol.matching(
             [variant], self.platforms, self.request.hints
         ):
             raise UnreachableError(f"{self.client.name} answered with another graph's artifact")
         blobs = variant.read(self.client.blob)
+        signing.check(variant, blobs, public_keys)
         if not self.submitted:
             self.count("remote_hits", 1)
         return variant, blobs
@@ -43,11 +47,15 @@ class Fetch:
         if not status.stored and not self.submitted:
             self.submitted = True
             self.count("builds", 1)
+        seconds = _FIRST_POLL
         while status.state in ("queued", "running"):
-            polled = self.client.poll(status.id, self.calls())
+            # Short at first, when the count of calls still tells the server something new.
+            polled = self.client.poll(status.id, self.calls(), seconds)
+            seconds = min(seconds + _FIRST_POLL, _LONGEST_POLL)
             if polled is None:
                 raise UnreachableError(f"{self.client.name} lost the job")
             status = polled
         if status.variant is None:
-            raise BuildError(f"the build failed: {status.reason}")
+            error = UnreachableError if status.transient else BuildError
+            raise error(f"the build failed: {status.reason}")
         return status.variant

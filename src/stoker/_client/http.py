@@ -6,27 +6,25 @@ GIL for a tenth of a second, beside the caller's first request.
 
 # The first connection would import this on its own thread, and a fork then could hang the child.
 import encodings.idna  # noqa: F401
+import functools
 import http.client
 import ssl
+import time
 from typing import TypeVar
 from urllib.parse import urlsplit
-
-import msgspec
 
 from stoker._client import embedded
 from stoker._errors import BuildError, CorruptError, FormatError, UnreachableError, describe
 from stoker._graph import protocol
 from stoker._graph.key import digest
-from stoker._graph.protocol import BuildStatus, Health, Lookup, Variant
+from stoker._graph.protocol import BuildStatus, Health, Lookup, Refusal, Variant
 from stoker._settings import Settings
 
 TIMEOUT = 10
-POLL_SECONDS = 2
+_LONGEST_RETRY_AFTER = 300
 T = TypeVar("T")
-
-
-class _Refusal(msgspec.Struct):
-    error: str
+# When each server with a full queue may be asked again, by any graph of this process.
+_busy_until: dict[str | None, float] = {}
 
 
 class Client:
@@ -36,17 +34,22 @@ class Client:
         self.name = f"the server at {settings.server}" if settings.server else "the embedded server"
 
     def health(self) -> Health:
-        return self._parse(self._request("GET", "/healthz"), Health)
+        data = self._request("GET", "/healthz")
+        if data == b'{"ok":true}':
+            raise UnreachableError(f"{self.name} is up, and needs STOKER_TOKEN")
+        return self._parse(data, Health)
 
     def lookup(self, key: str) -> tuple[Variant, ...]:
         return self._parse(self._request("GET", f"/v1/keys/{key}"), Lookup).variants
 
     def submit(self, body: bytes) -> BuildStatus:
+        while (left := _busy_until.get(self.settings.server, 0) - time.monotonic()) > 0:
+            time.sleep(left)
         return self._parse(self._request("POST", "/v1/builds", body), BuildStatus)
 
-    def poll(self, job: str, calls: int) -> BuildStatus | None:
+    def poll(self, job: str, calls: int, seconds: int) -> BuildStatus | None:
         """None if the server has forgotten the job, as it has after a restart."""
-        data = self._request("GET", f"/v1/builds/{job}?wait={POLL_SECONDS}&calls={calls}")
+        data = self._request("GET", f"/v1/builds/{job}?wait={seconds}&calls={calls}", wait=seconds)
         return None if data is None else self._parse(data, BuildStatus)
 
     def blob(self, name: str) -> bytes:
@@ -61,11 +64,13 @@ class Client:
         except FormatError:
             raise UnreachableError(f"{self.name} does not answer as a stoker server") from None
 
-    def _request(self, method: str, path: str, body: bytes | None = None) -> bytes | None:
+    def _request(
+        self, method: str, path: str, body: bytes | None = None, wait: int = 0
+    ) -> bytes | None:
         token = self.settings.token if self.settings.server else None
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         try:
-            connection, prefix = self._connect()
+            connection, prefix = self._connect(TIMEOUT + wait)
             try:
                 connection.request(method, prefix + path, body, headers)
                 response = connection.getresponse()
@@ -78,20 +83,31 @@ class Client:
             return data
         if status == 404:
             return None
+        if status == 429 and (after := response.getheader("Retry-After", "")).isdecimal():
+            seconds = min(int(after[:9]), _LONGEST_RETRY_AFTER)
+            _busy_until[self.settings.server] = time.monotonic() + seconds
         try:
-            cause = protocol.from_json(data, _Refusal).error
+            cause = protocol.from_json(data, Refusal).error
         except FormatError:
             cause = http.client.responses.get(status, "no reason given")
         final = status in (400, 413, 422)
         raise (BuildError if final else UnreachableError)(f"{self.name} answered {status}: {cause}")
 
-    def _connect(self) -> tuple[http.client.HTTPConnection, str]:
+    def _connect(self, timeout: float) -> tuple[http.client.HTTPConnection, str]:
         if self.settings.server is None:
             connection = http.client.HTTPConnection("localhost")
-            connection.sock = embedded.connect(self.settings, TIMEOUT, self.start)
+            connection.sock = embedded.connect(self.settings, timeout, self.start)
             return connection, ""
         url = urlsplit(self.settings.server)
         if url.scheme == "http":
-            return http.client.HTTPConnection(url.netloc, timeout=TIMEOUT), url.path
-        context = ssl.create_default_context(cafile=self.settings.ca_file)
-        return http.client.HTTPSConnection(url.netloc, timeout=TIMEOUT, context=context), url.path
+            return http.client.HTTPConnection(url.netloc, timeout=timeout), url.path
+        context = _tls(self.settings.ca_file)
+        return http.client.HTTPSConnection(url.netloc, timeout=timeout, context=context), url.path
+
+
+@functools.cache
+def _tls(ca_file: str | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise UnreachableError(f"STOKER_CA_FILE {ca_file} cannot be read: {error}") from None

@@ -32,6 +32,9 @@ class Variant(msgspec.Struct, frozen=True):
     seconds: float
     # The sizes that it was built at.
     hints: tuple[int, ...] = ()
+    # Over all of the above. Older clients drop a field that they do not know and would then reject
+    # the signature, so a new one must be left out of the records that they can load.
+    signature: str | msgspec.UnsetType = msgspec.UNSET
 
     def read(self, blob: Callable[[str], bytes]) -> dict[str, bytes]:
         """Its blobs by name, from a function of their digests."""
@@ -57,6 +60,8 @@ class BuildStatus(msgspec.Struct, frozen=True):
     variant: Variant | None = None
     # Whether it was in the store already when it was asked for.
     stored: bool = False
+    # Whether a failure was the machine's and not the graph's, so that asking again may help.
+    transient: bool = False
 
 
 class Lookup(msgspec.Struct, frozen=True):
@@ -74,6 +79,13 @@ class Health(msgspec.Struct, frozen=True):
     failures: int
     hits: int
     misses: int
+    workers: int = 1
+    # Whether the broker answers, if there is one.
+    broker: bool | None = None
+
+
+class Refusal(msgspec.Struct, frozen=True):
+    error: str
 
 
 def to_json(value: object) -> bytes:

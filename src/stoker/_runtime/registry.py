@@ -9,7 +9,7 @@ from collections.abc import Hashable
 
 from stoker._errors import StokerError
 from stoker._log import warn_once
-from stoker._runtime.stats import GraphStats, State, Stats
+from stoker._runtime.stats import GraphPrediction, GraphStats, State, Stats
 
 _COUNTERS = ("traces", "local_hits", "remote_hits", "builds", "failures", "bytes_sent")
 
@@ -24,6 +24,7 @@ class Entry:
         self.key: str | None = None
         self.native_calls = 0
         self.eager_calls = 0
+        self.predictions: tuple[GraphPrediction, ...] = ()
 
     @property
     def state(self) -> State:
@@ -98,7 +99,11 @@ def stats() -> Stats:
         return Stats(
             native_calls=sum(entry.native_calls for entry in entries),
             eager_calls=sum(entry.eager_calls for entry in entries),
-            graphs=tuple(GraphStats(e.key, e.name, e.state, e.reason) for e in entries if e.listed),
+            graphs=tuple(
+                GraphStats(e.key, e.name, e.state, e.reason, e.predictions)
+                for e in entries
+                if e.listed
+            ),
             **{name: registry.counts[name] for name in _COUNTERS},
         )
 

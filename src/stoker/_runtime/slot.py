@@ -14,10 +14,11 @@ from stoker._client import embedded
 from stoker._client.fetch import Fetch
 from stoker._client.http import Client
 from stoker._errors import BuildError, CorruptError, StokerError, UnreachableError, describe
-from stoker._graph import codec, expr, key, platform, protocol
+from stoker._graph import codec, expr, key, platform, protocol, signing
 from stoker._graph.model import Graph
 from stoker._graph.protocol import BuildRequest, Variant
 from stoker._log import log
+from stoker._runtime import predictions
 from stoker._runtime.frozen import Frozen
 from stoker._runtime.registry import Entry, registry
 from stoker._runtime.stats import State
@@ -73,6 +74,7 @@ class Slot(Entry):
         self._offered: dict[tuple[int, ...], dict[int, weakref.ref[Any]]] = {}
         self._set_aside = False
         self._backing_off = False
+        self._unpredicted = bool(settings.predict)
         self._thread: threading.Thread | None = None
         self._wake = threading.Event()
 
@@ -102,6 +104,9 @@ class Slot(Entry):
     def route(self, symbols: Symbols, wait: bool = True) -> Run | None:
         """Native code for sizes that `routes` lacks. If there is none yet, ask for it."""
         with registry.changed:
+            if self._unpredicted:
+                self._unpredicted = False
+                predictions.ask(self, self.encoded, symbols, self.settings)
             if self._set_aside:
                 return None
             run = self._from_loaded(symbols)
@@ -127,7 +132,9 @@ class Slot(Entry):
         with registry.changed:
             try:
                 if not self._set_aside and all(variant != other for other, _ in self._loaded):
-                    self._loaded.append((variant, self._load(variant, variant.read(blob))))
+                    blobs = variant.read(blob)
+                    signing.check(variant, blobs, self.settings.public_keys)
+                    self._loaded.append((variant, self._load(variant, blobs)))
             except StokerError as error:
                 message = f"the stored build of {self.name} cannot be used: {error}"
                 registry.failed(type(error).__name__, message)
@@ -196,8 +203,10 @@ class Slot(Entry):
         gave_up = len(self._refused) >= (_MAX_ROUTES if offline else _MAX_REFUSED)
         if gave_up or len(self._wanted) >= _MAX_WANTED:
             return None
-        stored = self.store.variants(self.key)
-        run = self._from_store(stored, symbols)
+        found = self.store.variants(self.key)
+        stored = signing.trusted(found, self.settings.public_keys)
+        # Trying the others too makes the warning that says why they are refused.
+        run = self._from_store(stored or found, symbols)
         if not stored:
             here = platform.host_platforms()[0]
             self.store.remember(BuildRequest(self.parts, self.encoded, symbols, here))

@@ -1,9 +1,38 @@
 """What `stoker.stats()` returns."""
 
-from dataclasses import dataclass, fields
-from typing import Literal
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, get_args
+
+from stoker._units import amount, table
+
+if TYPE_CHECKING:
+    from prometheus_client.core import Metric
 
 State = Literal["pending", "native", "eager"]
+_COUNTERS = {
+    "native_calls": "Executions of a graph by native code.",
+    "eager_calls": "Executions of a graph that was not compiled.",
+    "traces": "Traces made for this process.",
+    "local_hits": "Artifacts found in the local store.",
+    "remote_hits": "Artifacts found on the server.",
+    "builds": "Builds that were asked for and not already stored.",
+    "failures": "Faults, each of which also gave a warning.",
+    "bytes_sent": "Bytes of compressed requests.",
+}
+
+
+@dataclass(frozen=True)
+class GraphPrediction:
+    """For one compiled call, at the sizes of the graph's first."""
+
+    hardware: str
+    seconds: float
+    low: float
+    high: float
+    peak_bytes: int
+    fits: bool
+    extrapolated: float
 
 
 @dataclass(frozen=True)
@@ -12,11 +41,12 @@ class GraphStats:
     name: str
     state: State
     reason: str | None
+    predictions: tuple[GraphPrediction, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
 class Stats:
-    """A snapshot of this process. It prints as a table."""
+    """A snapshot of this process. It prints as a table, and is a collector for Prometheus."""
 
     native_calls: int
     eager_calls: int
@@ -29,12 +59,34 @@ class Stats:
     graphs: tuple[GraphStats, ...]
 
     def __repr__(self) -> str:
-        names = [field.name for field in fields(self) if field.name != "graphs"]
-        text = _table([names, [f"{getattr(self, name):,}" for name in names]])
-        rows = [[(g.key or "-")[:12], g.name, g.state, g.reason or ""] for g in self.graphs]
-        return f"{text}\n\n{_table([['key', 'name', 'state', 'reason'], *rows])}" if rows else text
+        text = table([list(_COUNTERS), [f"{getattr(self, name):,}" for name in _COUNTERS]])
+        hardware = list(dict.fromkeys(p.hardware for g in self.graphs for p in g.predictions))
+        rows = [["key", "name", "state", *hardware, "reason"]]
+        for graph in self.graphs:
+            times = {p.hardware: amount(p.seconds, "s") for p in graph.predictions}
+            predicted = [times.get(name, "") for name in hardware]
+            key = (graph.key or "-")[:12]
+            rows.append([key, graph.name, graph.state, *predicted, graph.reason or ""])
+        return f"{text}\n\n{table(rows)}" if self.graphs else text
 
+    def collect(self) -> "Iterator[Metric]":
+        """The snapshot as metrics, as in `prometheus_client.generate_latest(stoker.stats())`."""
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-def _table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        for name, text in _COUNTERS.items():
+            yield CounterMetricFamily(f"stoker_client_{name}", text, getattr(self, name))
+        states = GaugeMetricFamily("stoker_client_graphs", "Graphs by state.", labels=["state"])
+        for state in get_args(State):
+            states.add_metric([state], sum(graph.state == state for graph in self.graphs))
+        yield states
+        predicted = {
+            ((graph.key or "")[:12], graph.name, each.hardware): each
+            for graph in self.graphs
+            for each in graph.predictions
+        }
+        for name, text in (("seconds", "The time of a call."), ("peak_bytes", "Its peak memory.")):
+            labels = ["key", "name", "hardware"]
+            gauge = GaugeMetricFamily(f"stoker_predicted_{name}", text, labels=labels)
+            for values, each in predicted.items():
+                gauge.add_metric(values, getattr(each, name))
+            yield gauge

@@ -1,13 +1,12 @@
-"""Whether a build request is valid, and one that this server can serve."""
+"""Whether a build request is valid."""
 
-from stoker._errors import BuildError, FormatError, SettingError
-from stoker._graph import codec, expr, key, model, options, platform, protocol
+from stoker._errors import FormatError, SettingError
+from stoker._graph import codec, expr, key, model, options, protocol
 from stoker._graph.model import Graph, Tensor
 from stoker._graph.protocol import BuildRequest
 
 
 def admit(body: bytes) -> BuildRequest:
-    """Raises FormatError for a bad request, and BuildError for one meant for another server."""
     request = protocol.decode_request(body)
     graph, parts = codec.decode(request.graph), request.parts
     if parts.target not in options.TARGETS:
@@ -17,16 +16,10 @@ def admit(body: bytes) -> BuildRequest:
     except SettingError as error:
         raise FormatError(str(error)) from None
     _check_hints(graph, request.hints)
-    # The key is worked out here, from the bytes. The client's parts only explain a mismatch.
-    own = key.local_parts(request.graph, parts.target, build_options, parts.gpu)
-    if parts.graph != own.graph or codec.pack(parts.options) != codec.pack(own.options):
+    # The key is worked out from these parts. A worker takes a job only if the rest are its own.
+    same_options = codec.pack(parts.options) == codec.pack(build_options)
+    if parts.graph != key.digest(request.graph) or not same_options:
         raise FormatError("the key does not belong to this graph and these options")
-    for name in ("torch", "system", "codegen"):
-        theirs, ours = getattr(parts, name), getattr(own, name)
-        if theirs != ours:
-            raise BuildError(f"the client's {name} is {str(theirs)[:80]}, the server's is {ours}")
-    if not platform.same_architecture(request.platform):
-        raise BuildError(f"a {own.system} server cannot build for {request.platform[:80]!r}")
     if (model.device_of(graph) == "cuda") != bool(parts.gpu) or len(parts.gpu) > 16:
         raise FormatError("a CUDA graph, and no other, names a GPU capability")
     return request

@@ -8,15 +8,22 @@ import time
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
-from stoker._errors import BuildError, CorruptError, FormatError, TooLargeError
-from stoker._graph import platform, protocol
+from stoker._errors import BuildError, CorruptError, FormatError, TooLargeError, UnreachableError
+from stoker._graph import platform, protocol, signing
+from stoker._graph.protocol import BuildRequest, BuildStatus, Variant
+from stoker._server import metrics, openapi, page
+from stoker._server.access import Gate, Tokens
 from stoker._server.admission import admit
-from stoker._server.jobs import Jobs, QueueFullError
+from stoker._server.jobs import Jobs
+from stoker._server.lookups import Lookups
+from stoker._store import Store
+from stoker._worker.record import Job, Offer, QueueFullError, able
 
-_MAX_POLL_SECONDS = 30
+_MAX_POLL_SECONDS, _MAX_UPLOAD_SECONDS, _RETRY_SECONDS = 30, 60, 5
 _STATUSES = {
     FormatError: 400,
     ClientDisconnect: 400,
@@ -24,77 +31,141 @@ _STATUSES = {
     TooLargeError: 413,
     BuildError: 422,
     QueueFullError: 429,
+    UnreachableError: 503,
 }
+_AS_DECLARED = {"X-Content-Type-Options": "nosniff"}
 
 
-def create_app(jobs: Jobs) -> Starlette:
-    store = jobs.engine.store
-
-    def digest_in(request: Request) -> str:
-        jobs.last_used = time.monotonic()
-        name: str = request.path_params["digest"]
-        if not re.fullmatch(protocol.DIGEST, name):
-            raise FormatError("a key, job or blob is named by 64 hexadecimal digits")
-        return name
+def create_app(jobs: Jobs, store: Store, tokens: Tokens) -> ASGIApp:
+    lookups = Lookups(store)
 
     async def lookup(request: Request) -> Response:
-        variants = store.variants(digest_in(request))
-        jobs.counts["hits" if variants else "misses"] += 1
-        return _json(protocol.Lookup(tuple(variants)))
+        answer = await lookups.find(_digest_in(request))
+        jobs.counts["misses" if answer.seconds is None else "hits"] += 1
+        jobs.counts["saved"] += answer.seconds or 0
+        return Response(answer.body, media_type="application/json")
 
-    async def submit(request: Request) -> Response:
-        jobs.last_used = time.monotonic()
-        status = jobs.submit(await asyncio.to_thread(admit, await _body(request)))
+    async def build(request: Request) -> Response:
+        status = await submit(jobs, store, await _body(request))
+        # The client saw no fitting variant, so what is remembered may be out of date.
+        lookups.forget()
         return _json(status, 202 if status.state in ("queued", "running") else 200)
 
     async def poll(request: Request) -> Response:
         seconds = min(_number(request, "wait"), _MAX_POLL_SECONDS)
-        status = await jobs.poll(digest_in(request), seconds, _number(request, "calls"))
-        if status is None:
+        job = await jobs.poll(_digest_in(request), seconds, _number(request, "calls"))
+        if job is None:
             raise HTTPException(404, "no such job; submit it again")
-        return _json(status)
+        return _json(job.status)
 
     async def blob(request: Request) -> Response:
-        data = await asyncio.to_thread(store.get, digest_in(request))
-        return Response(data, media_type="application/octet-stream")
+        try:
+            data = await asyncio.to_thread(store.get, _digest_in(request))
+        except CorruptError:
+            lookups.forget()
+            raise
+        return Response(data, headers=_AS_DECLARED, media_type="application/octet-stream")
 
     async def health(_: Request) -> Response:
-        try:
-            has_compiler = bool(platform.compiler())
-        except BuildError:
-            has_compiler = False
+        now = await jobs.overview()
+        first = next(iter(now.workers), None)
         return _json(
             protocol.Health(
                 pid=os.getpid(),
-                torch=platform.torch_build(),
-                system=platform.system(),
-                compiler=has_compiler,
-                queued=len(jobs.queued),
-                running=len(jobs.running),
-                **{name: jobs.counts[name] for name in ("builds", "failures", "hits", "misses")},
+                torch=first.torch if first else platform.torch_build(),
+                system=first.system if first else platform.system(),
+                compiler=any(offer.targets.get("inductor", "") is None for offer in now.workers),
+                queued=now.count("queued"),
+                running=now.count("running"),
+                builds=int(now.total("builds")),
+                failures=int(now.total("failures")),
+                hits=int(now.total("hits")),
+                misses=int(now.total("misses")),
+                workers=len(now.workers),
+                broker=now.broker,
             )
         )
 
-    return Starlette(
-        routes=[
-            Route("/v1/keys/{digest}", lookup),
-            Route("/v1/builds", submit, methods=["POST"]),
-            Route("/v1/builds/{digest}", poll),
-            Route("/v1/blobs/{digest}", blob),
-            Route("/healthz", health),
-        ],
-        exception_handlers=dict.fromkeys((*_STATUSES, HTTPException), _refuse),
-    )
+    async def scrape(_: Request) -> Response:
+        return Response(metrics.render(await jobs.overview()), media_type=metrics.MEDIA_TYPE)
+
+    async def front_page(_: Request) -> Response:
+        return _html(await asyncio.to_thread(page.front, await jobs.overview()))
+
+    async def job_page(request: Request) -> Response:
+        name, now = _digest_in(request), await jobs.overview()
+        job = next((job for job in (*now.active, *now.recent) if job.id == name), None)
+        if job is None:
+            raise HTTPException(404, "no recent job has this id")
+        asked = None if job.ended else await jobs.request(name)
+        return _html(await asyncio.to_thread(page.job, job, asked, store))
+
+    async def description(_: Request) -> Response:
+        return _json(openapi.document())
+
+    routes = [
+        Route("/v1/keys/{digest}", lookup),
+        Route("/v1/blobs/{digest}", blob),
+        Route("/v1/builds/{digest}", poll),
+        Route("/v1/builds", build, methods=["POST"]),
+        Route("/healthz", health),
+        Route("/metrics", scrape),
+        Route("/openapi.json", description),
+        Route("/", front_page),
+        Route("/builds/{digest}", job_page),
+    ]
+    handlers = dict.fromkeys((*_STATUSES, HTTPException), _refuse)
+    return Gate(Starlette(routes=routes, exception_handlers=handlers), tokens)
+
+
+async def submit(jobs: Jobs, store: Store, body: bytes) -> BuildStatus:
+    request, offers = await asyncio.to_thread(admit, body), await jobs.offers()
+    if variant := await asyncio.to_thread(_stored, store, request, offers):
+        jobs.counts["hits"] += 1
+        jobs.counts["saved"] += variant.seconds
+        return BuildStatus(request.job, "done", variant=variant, stored=True)
+    able(offers, request)
+    job = Job(request.job, request.parts, request.platform, time.time())
+    try:
+        known = await jobs.submit(job, request)
+    except QueueFullError:
+        jobs.counts["refused"] += 1
+        raise
+    jobs.counts["merged"] += known.submitted != job.submitted
+    return known.status
+
+
+def _stored(store: Store, request: BuildRequest, offers: list[Offer]) -> Variant | None:
+    """Where workers sign, what they did not sign is built again, since clients would refuse it."""
+    keys = {offer.public_key for offer in offers if offer.public_key}
+    fit = protocol.matching(store.variants(request.parts.key), [request.platform], request.hints)
+    return next(iter(signing.trusted(fit, keys)), None)
 
 
 def _json(value: object, status: int = 200) -> Response:
     return Response(protocol.to_json(value), status, media_type="application/json")
 
 
+def _html(text: str) -> Response:
+    return HTMLResponse(text, headers={"Content-Security-Policy": page.POLICY, **_AS_DECLARED})
+
+
 async def _refuse(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return _json({"error": error.detail}, error.status_code)
-    return _json({"error": str(error)}, _STATUSES[type(error)])
+        response = _json({"error": error.detail}, error.status_code)
+        response.headers.update(error.headers or {})
+        return response
+    response = _json({"error": str(error)}, _STATUSES[type(error)])
+    if isinstance(error, QueueFullError):
+        response.headers["Retry-After"] = str(_RETRY_SECONDS)
+    return response
+
+
+def _digest_in(request: Request) -> str:
+    name: str = request.path_params["digest"]
+    if not re.fullmatch(protocol.DIGEST, name):
+        raise FormatError("a key, job or blob is named by 64 hexadecimal digits")
+    return name
 
 
 def _number(request: Request, name: str) -> int:
@@ -106,8 +177,12 @@ def _number(request: Request, name: str) -> int:
 
 async def _body(request: Request) -> bytes:
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > protocol.MAX_BODY:
-            raise TooLargeError(f"the body is larger than {protocol.MAX_BODY} bytes")
+    try:
+        async with asyncio.timeout(_MAX_UPLOAD_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > protocol.MAX_BODY:
+                    raise TooLargeError(f"the body is larger than {protocol.MAX_BODY} bytes")
+    except TimeoutError:
+        raise HTTPException(408, "the body took too long to arrive") from None
     return bytes(body)

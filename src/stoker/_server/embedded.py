@@ -8,12 +8,15 @@ import socket
 import sys
 from pathlib import Path
 
-from stoker import _settings
+from stoker import _log, _settings
 from stoker._errors import StokerError
 from stoker._server import serve
-from stoker._server.admission import admit
-from stoker._server.jobs import Jobs
+from stoker._server.access import Tokens
+from stoker._server.app import submit
+from stoker._server.jobs import LocalJobs
 from stoker._store import Store
+from stoker._worker.builder import Builder, default_slots
+from stoker._worker.limits import Limits
 
 IDLE_SECONDS = 600
 
@@ -28,21 +31,25 @@ def main(folder: Path) -> None:
     address.unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(str(address))
+    address.chmod(0o600)
     listener.listen()
+    settings = _settings.read()
+    _log.as_events()
+    store = Store(settings.home if _is_writable(settings.home) else folder, settings.max_size)
+    jobs = LocalJobs(Builder(store, default_slots(), Limits()))
 
-    async def take_spool_until_idle(jobs: Jobs) -> None:
-        while serve.idle_seconds(jobs) < IDLE_SECONDS and address.exists():
+    async def take_spool_until_idle() -> None:
+        while jobs.idle_seconds() < IDLE_SECONDS and address.exists():
             # Requests left by scripts that ended before they could send them.
             for path in folder.glob("*.request"):
                 with contextlib.suppress(StokerError, OSError):
                     body = path.read_bytes()
                     path.unlink()
-                    jobs.submit(await asyncio.to_thread(admit, body))
+                    await submit(jobs, store, body)
             await asyncio.sleep(0.5)
 
-    settings = _settings.read()
-    store = Store(settings.home if _is_writable(settings.home) else folder, settings.max_size)
-    serve.serve(listener, store, serve.default_jobs(), serve.DEFAULT_TIMEOUT, take_spool_until_idle)
+    # No token: only this user can enter the socket's folder.
+    serve.serve(listener, jobs, store, Tokens(), until=take_spool_until_idle)
 
 
 def _is_writable(home: Path) -> bool:

@@ -1,112 +1,152 @@
-"""The queue. Equal jobs are merged, and the graph that is called most is built first."""
+"""What the routes need of a queue, and the queue of a server that builds by itself."""
 
 import asyncio
 import contextlib
-import logging
 import time
-from collections import Counter
+from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from stoker._errors import BuildError, StokerError, describe
-from stoker._graph import options, protocol
-from stoker._graph.protocol import BuildRequest, BuildStatus, Variant
-from stoker._worker.engine import Engine
+from msgspec.structs import replace
 
-log = logging.getLogger("stoker.server")
+from stoker._graph.protocol import BuildRequest
+from stoker._worker.builder import Builder
+from stoker._worker.record import RECENT, Job, Offer, QueueFullError, worker_name
+
 MAX_QUEUE = 1000
-# How long an ended job stays known: long enough for its waiters, and to spare a fleet from
-# repeating a failure, but short enough that a mended server is soon tried again.
-_KEEP_SECONDS = 30
-
-
-class QueueFullError(StokerError):
-    pass
 
 
 @dataclass
-class Job:
-    request: BuildRequest
-    status: BuildStatus
+class Overview:
+    active: list[Job]
+    # The last first.
+    recent: list[Job]
+    workers: list[Offer]
+    totals: dict[str, float]
+    # None where there is no broker.
+    broker: bool | None = None
+
+    def count(self, state: str) -> int:
+        return sum(job.state == state for job in self.active)
+
+    def total(self, kind: str) -> float:
+        return sum(n for name, n in self.totals.items() if name.partition("/")[0] == kind)
+
+
+class Jobs(Protocol):
+    # The routes add to these.
+    counts: dict[str, float]
+
+    def start(self) -> None: ...
+
+    def close(self) -> None: ...
+
+    async def offers(self) -> list[Offer]: ...
+
+    async def submit(self, job: Job, request: BuildRequest) -> Job:
+        """An equal job that is known already, or else this one."""
+
+    async def poll(self, name: str, seconds: float, calls: int) -> Job | None: ...
+
+    async def request(self, name: str) -> BuildRequest | None:
+        """Of a job that has not ended."""
+
+    async def overview(self) -> Overview: ...
+
+
+@dataclass
+class _Entry:
+    job: Job
+    request: BuildRequest | None
     calls: int = 0
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Jobs:
-    def __init__(self, engine: Engine, slots: int) -> None:
-        self.engine = engine
-        self.slots = slots
-        self.counts: Counter[str] = Counter()
-        self.last_used = time.monotonic()
-        self.queued: dict[str, Job] = {}
-        self.running: dict[str, asyncio.Task[None]] = {}
-        self._known: dict[str, Job] = {}
+class LocalJobs:
+    """Equal jobs are merged, and the graph that is called most is built first."""
 
-    def submit(self, request: BuildRequest) -> BuildStatus:
-        name = request.job
-        if variant := self._stored(request):
-            self.counts["hits"] += 1
-            return BuildStatus(name, "done", variant=variant, stored=True)
-        job = self._known.get(name)
+    def __init__(self, builder: Builder, most: int = MAX_QUEUE) -> None:
+        self.builder, self.most = builder, most
+        self.counts: dict[str, float] = Counter()  # type: ignore[assignment]
+        self._last_busy, self._last_counts = time.monotonic(), 0.0
+        self._queued: dict[str, _Entry] = {}
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._known: dict[str, _Entry] = {}
+        self._recent: deque[Job] = deque(maxlen=RECENT)
+        self._threads = ThreadPoolExecutor(builder.slots)
+
+    def start(self) -> None:
+        self.builder.engine.start()
+
+    def close(self) -> None:
+        self.builder.engine.close()
+
+    def idle_seconds(self) -> float:
+        """As seen by a caller that asks often."""
+        counts = sum(self.counts.values())
+        if self._running or self._queued or counts != self._last_counts:
+            self._last_busy, self._last_counts = time.monotonic(), counts
+        return time.monotonic() - self._last_busy
+
+    async def offers(self) -> list[Offer]:
+        return [self.builder.offer()]
+
+    async def submit(self, job: Job, request: BuildRequest) -> Job:
+        entry = self._known.get(job.id)
         # A job that is done, but whose result is not stored, lost it to eviction or corruption.
-        if job is None or job.status.state == "done":
-            if len(self.queued) >= MAX_QUEUE:
-                raise QueueFullError(f"the queue is full, with {MAX_QUEUE} jobs")
-            job = self._known[name] = self.queued[name] = Job(request, BuildStatus(name, "queued"))
+        if entry is None or entry.job.state == "done":
+            if len(self._queued) >= self.most:
+                raise QueueFullError(self.most)
+            entry = self._known[job.id] = self._queued[job.id] = _Entry(job, request)
             self._advance()
-        return job.status
+        return entry.job
 
-    async def poll(self, name: str, seconds: float, calls: int) -> BuildStatus | None:
-        job = self._known.get(name)
-        if job is None:
+    async def poll(self, name: str, seconds: float, calls: int) -> Job | None:
+        entry = self._known.get(name)
+        if entry is None:
             return None
-        job.calls = max(job.calls, calls)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(job.ended.wait(), seconds)
-        return job.status
+        entry.calls = max(entry.calls, calls)
+        await wait(entry.ended, seconds)
+        return entry.job
 
-    def _stored(self, request: BuildRequest) -> Variant | None:
-        variants = self.engine.store.variants(request.parts.key)
-        return next(iter(protocol.matching(variants, [request.platform], request.hints)), None)
+    async def request(self, name: str) -> BuildRequest | None:
+        return self._known[name].request if name in self._known else None
+
+    async def overview(self) -> Overview:
+        active = [entry.job for entry in self._known.values() if not entry.job.ended]
+        return Overview(active, list(self._recent), await self.offers(), dict(self.counts))
 
     def _advance(self) -> None:
-        while len(self.running) < self.slots:
-            # One build of a key at a time: its result usually serves the other sizes too.
-            ready = [job for job in self.queued.values() if _line(job) not in self.running]
+        while len(self._running) < self.builder.slots:
+            ready = [e for e in self._queued.values() if e.job.line not in self._running]
             if not ready:
                 return
-            job = max(ready, key=lambda job: job.calls)
-            del self.queued[job.status.id]
-            job.status = BuildStatus(job.status.id, "running")
-            self.running[_line(job)] = asyncio.create_task(self._run(job))
+            entry = max(ready, key=lambda entry: entry.calls)
+            del self._queued[entry.job.id]
+            entry.job = replace(entry.job, state="running", worker=worker_name(), attempts=1)
+            self._running[entry.job.line] = asyncio.create_task(self._run(entry))
 
-    async def _run(self, job: Job) -> None:
-        name, key = job.status.id, job.request.parts.key[:12]
-        try:
-            variant = self._stored(job.request) or await self._build(job.request)
-            job.status = BuildStatus(name, "done", variant=variant)
-        except Exception as error:
-            self.counts["failures"] += 1
-            job.status = BuildStatus(name, "failed", reason=describe(error))
-            log.warning("%s failed: %s\n%s", key, job.status.reason, getattr(error, "log", ""))
-        job.ended.set()
-        del self.running[_line(job)]
-        self.last_used = time.monotonic()
-        asyncio.get_running_loop().call_later(_KEEP_SECONDS, self._forget, job)
+    async def _run(self, entry: _Entry) -> None:
+        assert entry.request is not None
+        loop = asyncio.get_running_loop()
+        job = await loop.run_in_executor(self._threads, self.builder.run, entry.job, entry.request)
+        entry.job = job
+        entry.request = None
+        entry.ended.set()
+        if tally := job.tally():
+            self.counts.update(tally)
+            self._recent.appendleft(job)
+        del self._running[job.line]
+        loop.call_later(job.kept_seconds, self._forget, entry)
         self._advance()
 
-    async def _build(self, request: BuildRequest) -> Variant:
-        cap, key = options.TARGETS[request.parts.target], request.parts.key
-        if sum(v.platform == request.platform for v in self.engine.store.variants(key)) >= cap:
-            raise BuildError(f"the graph has its {cap} variants, and none fits these sizes")
-        variant = await asyncio.to_thread(self.engine.build, request)
-        self.counts["builds"] += 1
-        log.info("%s built for %s in %.1f s", key[:12], variant.platform, variant.seconds)
-        return variant
-
-    def _forget(self, job: Job) -> None:
-        if self._known.get(job.status.id) is job:
-            del self._known[job.status.id]
+    def _forget(self, entry: _Entry) -> None:
+        if self._known.get(entry.job.id) is entry:
+            del self._known[entry.job.id]
 
 
-def _line(job: Job) -> str:
-    return f"{job.request.parts.key}/{job.request.platform}"
+async def wait(event: asyncio.Event, seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

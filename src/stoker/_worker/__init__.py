@@ -1,1 +1,1 @@
-"""The job process, and the engine that starts it."""
+"""The job process, the engine that starts it, and the worker that takes jobs from a broker."""

@@ -4,85 +4,106 @@ import contextlib
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import re
 import signal
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 from stoker._errors import BuildError
 from stoker._graph import codec
-from stoker._graph.protocol import BuildRequest, Variant
+from stoker._graph.protocol import BuildRequest
 from stoker._paths import runtime_dir
-from stoker._store import Store
+from stoker._targets import Built
 from stoker._worker import job
+from stoker._worker.limits import Limits, scrub_environment
 
 _MAX_LOG = 1 << 20
+_WATCH_SECONDS = 0.25
+# How a compiler reports that the machine, and not the graph, was at fault.
+_MACHINE = {
+    "storage": re.compile("No space left on device|Disk quota exceeded"),
+    "killed": re.compile("Killed signal terminated|exit status -9"),
+}
 
 
 class Engine:
-    def __init__(self, store: Store, timeout: float) -> None:
-        self.store = store
-        self.timeout = timeout
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.closed = threading.Event()
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(["stoker._worker.warm"])
         self._running: set[int] = set()
         self._starting = threading.Lock()
-        self._closed = False
 
     def start(self) -> None:
+        scrub_environment()
         multiprocessing.forkserver.ensure_running()
 
     def close(self) -> None:
-        self._closed = True
+        self.closed.set()
         # Left alone, the warm parent would first finish warming up.
         parent = multiprocessing.forkserver._forkserver._forkserver_pid  # type: ignore[attr-defined]
         for pid in [*self._running, *([parent] if parent else [])]:
             _kill(pid)
 
-    def build(self, request: BuildRequest) -> Variant:
-        """Blocks until the variant is in the store."""
+    def build(self, request: BuildRequest) -> tuple[Built, float, bytes]:
+        """The result, its seconds and its log."""
         with tempfile.TemporaryDirectory(prefix="job-", dir=runtime_dir()) as name:
             folder = Path(name)
             (folder / "request").write_bytes(codec.pack(request))
-            self._run(folder)
-            outcome = codec.unpack((folder / "outcome").read_bytes(), job.Outcome, "outcome")
-            log = (folder / "log").read_bytes()[-_MAX_LOG:]
-        if outcome.built is None:
-            raise BuildError(outcome.reason, log.decode(errors="replace"))
-        notes = {**outcome.built.notes, "graph": request.graph, "log": log}
-        variant = Variant(
-            request.parts,
-            request.platform,
-            outcome.built.needs,
-            outcome.built.guards,
-            notes={name: self.store.put(data) for name, data in notes.items()},
-            blobs={name: self.store.put(data) for name, data in outcome.built.blobs.items()},
-            seconds=round(outcome.seconds, 2),
-            hints=request.hints,
-        )
-        self.store.add(variant)
-        return variant
+            (folder / "log").touch()
+            try:
+                self._run(folder)
+                outcome = codec.unpack((folder / "outcome").read_bytes(), job.Outcome, "outcome")
+                if outcome.built is None:
+                    raise BuildError(outcome.reason)
+            except BuildError as error:
+                error.log = _tail(folder / "log").decode(errors="replace")
+                if error.cause in ("compiler", "crash"):
+                    told = (
+                        c for c, words in _MACHINE.items() if words.search(f"{error}{error.log}")
+                    )
+                    error.cause = next(told, error.cause)
+                raise
+            return outcome.built, outcome.seconds, _tail(folder / "log")
 
     def _run(self, folder: Path) -> None:
-        process = self._context.Process(target=job.run, args=(str(folder), self.timeout))
+        process = self._context.Process(target=job.run, args=(str(folder),))
         with self._starting:
-            if self._closed:
-                raise BuildError("the server is stopping")
-            process.start()
+            if self.closed.is_set():
+                raise BuildError("the worker is stopping", cause="killed")
+            try:
+                process.start()
+            except EOFError:
+                raise BuildError("the worker's warm parent died", cause="killed") from None
         assert process.pid is not None
         self._running.add(process.pid)
+        began = time.monotonic()
         try:
-            process.join(self.timeout)
-            status = process.exitcode
+            while (status := process.exitcode) is None:
+                self.limits.check(process.pid, folder, time.monotonic() - began)
+                process.join(_WATCH_SECONDS)
         finally:
             _kill(process.pid)
             process.join()
             self._running.discard(process.pid)
-        if status is None:
-            raise BuildError(f"the build timed out after {self.timeout:g} s")
+        self.limits.check(None, folder, 0)
+        # 255 stands for a status that was lost with the warm parent.
+        if status in (-signal.SIGKILL, -signal.SIGTERM, 255):
+            raise BuildError("the build was killed", cause="killed")
+        if status == job.NO_ROOM:
+            raise BuildError("the worker's scratch folder cannot be written", cause="storage")
         if status:
             how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-            raise BuildError(f"the build crashed ({how})")
+            raise BuildError(f"the build crashed ({how})", cause="crash")
+
+
+def _tail(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        file.seek(max(path.stat().st_size - _MAX_LOG, 0))
+        return file.read()
 
 
 def _kill(pid: int) -> None:

@@ -4,20 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import stored_variant as add
 
 from stoker._errors import CorruptError
-from stoker._graph import key
-from stoker._graph.expr import Apply, Sym
-from stoker._graph.protocol import Variant
 from stoker._store import Store
-
-
-def add(store, data):
-    parts = key.local_parts(data, "inductor", {})
-    guards = (Apply("le", (Sym(0), 4096)),)
-    variant = Variant(parts, "x86-64-v3", (), guards, {"library": store.put(data)}, {}, 1.0)
-    store.add(variant)
-    return variant
 
 
 @given(data=st.binary())

@@ -1,0 +1,212 @@
+"""Predictions beside measurements, on whole models: python -m benchmarks.predictions cpu|cuda.
+
+It first calibrates, in a process of its own, unless STOKER_HOME has a profile.
+"""
+
+import ctypes
+import functools
+import gc
+import itertools
+import random
+import statistics
+import subprocess
+import sys
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+
+import stoker
+from benchmarks import models, probes
+from benchmarks.harness import table
+from stoker._hardware.device import Device
+from stoker._predict import calibration, estimate, kernels, roofline
+from stoker._predict import models as tracing
+
+_MMAP_THRESHOLD, _TRIM_THRESHOLD = -3, -1
+
+
+@dataclass
+class Row:
+    model: str
+    size: str
+    compiled: bool
+    # What is predicted, and what is run.
+    subject: Any
+    args: tuple[torch.Tensor, ...]
+    run: Callable[[], Any]
+    times: list[float] = field(default_factory=list)
+    peak: int = 0
+
+
+def cpu_models() -> Iterator[tuple[str, torch.nn.Module, list[torch.Tensor]]]:
+    def pretrained(name: str, kind: str = "AutoModel") -> Any:
+        return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+
+    def text(*shapes: tuple[int, int]) -> list[torch.Tensor]:
+        return [models.tokens(*shape) for shape in shapes]
+
+    def images(*shapes: tuple[int, int]) -> list[torch.Tensor]:
+        return [torch.randn(batch, 3, side, side) for batch, side in shapes]
+
+    first = models.FirstOutput
+    yield "MiniLM", first(pretrained(models.MINILM)), text((1, 32), (4, 64), (8, 128))
+    bert = pretrained("distilbert/distilbert-base-uncased")
+    yield "DistilBERT", first(bert), text((1, 16), (1, 128), (2, 200))
+    gpt = pretrained(models.DISTILGPT2, "AutoModelForCausalLM")
+    yield "distilgpt2", first(gpt, use_cache=False), text((1, 8), (1, 64), (2, 96))
+    t5 = pretrained("google-t5/t5-small", "T5EncoderModel")
+    yield "T5-small encoder", first(t5), text((1, 24), (4, 48), (2, 256))
+    resnet = pretrained("microsoft/resnet-50")
+    yield "ResNet-50", first(resnet), images((1, 128), (1, 224), (4, 224))
+    yield (
+        "DINOv2-small",
+        first(pretrained("facebook/dinov2-small")),
+        images((1, 112), (1, 224), (2, 224)),
+    )
+
+
+def gpu_models() -> Iterator[tuple[str, torch.nn.Module, list[torch.Tensor]]]:
+    """Real architectures with random weights, which take the same time."""
+    t, first, tokens = transformers, models.FirstOutput, models.tokens
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+    llama = t.LlamaConfig(vocab_size=128256, num_key_value_heads=8, **sizes)
+    pictures = [torch.randn(batch, 3, 224, 224) for batch in (1, 32, 128)]
+    texts = [tokens(1, 128), tokens(8, 512), tokens(32, 512)]
+    with torch.device("cuda"):
+        built = {
+            "BERT-base": (first(t.BertModel(t.BertConfig())), texts),
+            "GPT-2": (first(t.GPT2LMHeadModel(t.GPT2Config()), use_cache=False), texts),
+            "Llama 1B": (first(t.LlamaForCausalLM(llama), use_cache=False), texts),
+            "T5-small encoder": (first(t.T5EncoderModel(t.T5Config())), texts),
+            "ResNet-50": (first(t.ResNetModel(t.ResNetConfig())), pictures),
+            "ViT-base": (first(t.ViTModel(t.ViTConfig())), pictures),
+        }
+    for name, (model, inputs) in built.items():
+        yield name, model.half(), [x.cuda().half() if x.dim() == 4 else x.cuda() for x in inputs]
+
+
+def rows_for(device: str) -> list[Row]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    rows = []
+    for name, model, inputs in cpu_models() if device == "cpu" else gpu_models():
+        runs = [model.eval(), *[stoker.compile(model, dynamic=False)] * (device == "cpu")]
+        for x, (compiled, run) in itertools.product(inputs, enumerate(runs)):
+            size = "x".join(map(str, x.shape))
+            rows.append(Row(name, size, bool(compiled), model, (x,), functools.partial(run, x)))
+            rows[-1].run()
+        for row in rows:
+            if row.compiled and row.subject is model:
+                probes.until_native(row.run)
+    return rows
+
+
+def measure(rows: list[Row], device: str, seconds: float) -> None:
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    end, chance = time.monotonic() + seconds, random.Random(0)
+    while time.monotonic() < end:
+        for row in chance.sample(rows, len(rows)):
+            for _ in range(2):
+                wait()
+                began = time.perf_counter()
+                row.run()
+                wait()
+                row.times.append(time.perf_counter() - began)
+
+
+def measure_memory(rows: list[Row], device: str) -> None:
+    """The growth of the process, or of the GPU's allocations, beyond the weights and inputs."""
+    libc = ctypes.CDLL(None)
+    # So that the process shrinks with each tensor that is freed. It would slow the timed calls.
+    libc.mallopt(_MMAP_THRESHOLD, 16384), libc.mallopt(_TRIM_THRESHOLD, 16384)
+    gc.collect()
+    for row in rows:
+        row.run()
+        if device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            row.run()
+            grown = torch.cuda.max_memory_allocated() - before
+        else:
+            libc.malloc_trim(0)
+            grown = probes.peak_growth(row.run)
+        tensors = [*row.subject.parameters(), *row.subject.buffers(), *row.args]
+        row.peak = grown + sum({t.data_ptr(): t.nbytes for t in tensors}.values())
+
+
+def plain_seconds(trace: Any, device: Device) -> float:
+    return sum(
+        max(
+            kernel.works[0].flops / roofline.peak(kernel.works[0], device),
+            (kernel.activations + kernel.weights) / device.bandwidth,
+        )
+        for kernel in kernels.plan(trace, device.kind == "gpu", False).kernels
+    )
+
+
+def report(rows: list[Row], hardware: str | None) -> None:
+    lines, errors = [], {}
+    for row in rows:
+        found = stoker.predict(row.subject, row.args, hardware=hardware, compiled=row.compiled)
+        device = tracing.device_for(hardware, (row.subject, row.args))
+        trace, real = (
+            tracing.trace(row.subject, row.args, {}, device),
+            calibration.typical(row.times),
+        )
+        mode = "compiled" if row.compiled else "eager"
+        figures = {
+            "time": abs(found.seconds / real - 1),
+            "plain roofline's time": abs(plain_seconds(trace, device) / real - 1),
+            "within the band": found.low <= real <= found.high,
+            "peak memory": abs(found.peak_bytes / row.peak - 1),
+        }
+        for name, error in figures.items():
+            errors.setdefault(mode, {}).setdefault(name, []).append(error)
+        lines.append(
+            {
+                "model": row.model,
+                "input": row.size,
+                "mode": mode,
+                "measured, ms": f"{real * 1e3:.1f}",
+            }
+            | {"predicted": f"{found.seconds / real - 1:+.0%}", "peak, MB": f"{row.peak / 1e6:.0f}"}
+            | {"predicted peak": f"{found.peak_bytes / row.peak - 1:+.1%}"}
+        )
+        if row.model == "ResNet-50":
+            once = functools.partial(estimate.estimate, trace, device, row.compiled)
+            errors[mode]["cost"] = [statistics.median(timeit.repeat(once, number=1, repeat=9))]
+    table(f"Predictions for {found.hardware}", lines)
+    summary = [
+        {"": mode}
+        | {name: f"{statistics.mean(e):.1%}" for name, e in each.items() if name != "cost"}
+        | {"to predict ResNet-50": f"{each['cost'][0] * 1e3:.1f} ms"}
+        for mode, each in errors.items()
+    ]
+    table("Mean absolute errors", summary)
+
+
+@torch.no_grad()
+def main(device: str, *others: str) -> None:
+    rows = rows_for(device)
+    try:
+        tracing.device_for(None, (rows[0].subject,))
+    except stoker.StokerError:
+        began = time.monotonic()
+        subprocess.run(
+            [sys.executable, "-m", "stoker", "calibrate", "--device", device], check=True
+        )
+        print(f"Calibrating took {time.monotonic() - began:.0f} s")
+    measure(rows, device, 60 if device == "cpu" else 15)
+    measure_memory(rows, device)
+    for hardware in (None, *others):
+        report(rows, hardware)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,86 @@
+"""A store's files in S3. Credentials, region and endpoint come from the usual AWS_* variables."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+
+from obstore.exceptions import BaseError, NotFoundError
+from obstore.store import S3Store
+
+from stoker._errors import SettingError, UnreachableError, describe
+from stoker._store.files import File
+
+# S3 keeps no time of last use, so a file that is read after this long is written again.
+REFRESH_SECONDS = 3600
+
+
+class Bucket:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        if not bucket or "@" in bucket:
+            raise SettingError(
+                "give the store as s3://BUCKET/PREFIX, and its keys in AWS_* variables"
+            )
+        endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
+        try:
+            self._s3 = S3Store(
+                bucket,
+                prefix=prefix.strip("/") or None,
+                client_options={"allow_http": endpoint.startswith("http://")},
+                # By default it tries for three minutes, long after a client has given up.
+                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=5)},
+            )
+        except (BaseError, ValueError) as error:
+            raise SettingError(f"the store {url} cannot be opened: {describe(error)}") from None
+
+    def __str__(self) -> str:
+        return self.url
+
+    def read(self, path: str, use: bool) -> bytes:
+        with self._reached():
+            found = self._s3.get(path)
+            written = found.meta["last_modified"].timestamp()
+            data = bytes(found.bytes())
+        if use and written < time.time() - REFRESH_SECONDS:
+            with contextlib.suppress(UnreachableError):
+                self.write(path, data)
+        return data
+
+    def write(self, path: str, data: bytes) -> None:
+        with self._reached(may_lack=False):
+            self._s3.put(path, data, use_multipart=False)
+
+    def exists(self, path: str) -> bool:
+        with contextlib.suppress(FileNotFoundError), self._reached():
+            self._s3.head(path)
+            return True
+        return False
+
+    def names(self, folder: str) -> list[str]:
+        with self._reached(may_lack=False):
+            found = self._s3.list_with_delimiter(folder)
+        paths = [*found["common_prefixes"], *(each["path"] for each in found["objects"])]
+        return sorted(path.rpartition("/")[2] for path in paths)
+
+    def walk(self, folder: str = "") -> Iterator[File]:
+        with self._reached(may_lack=False):
+            for page in self._s3.list(folder or None, chunk_size=1000):
+                for each in page:
+                    yield File(each["last_modified"].timestamp(), each["size"], each["path"])
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(UnreachableError, FileNotFoundError), self._reached():
+            self._s3.delete(path)
+
+    @contextlib.contextmanager
+    def _reached(self, may_lack: bool = True) -> Iterator[None]:
+        """An outage is no miss, or it would set off a build of everything."""
+        try:
+            yield
+        except (BaseError, OSError) as error:
+            if may_lack and isinstance(error, NotFoundError | FileNotFoundError):
+                raise FileNotFoundError(2, "No such object") from None
+            raise UnreachableError(f"the store {self.url} failed: {describe(error)}") from None

@@ -1,0 +1,136 @@
+"""The store: `blobs/<xx>/<digest>`, `keys/<key>/<digest>` and `requests/<key>/<digest>`.
+
+Every file is named by the digest of its contents, written atomically and verified when read, so
+any number of processes can share a store without locks.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from stoker._errors import CorruptError, FormatError, SettingError, needs_extra
+from stoker._graph.key import digest
+from stoker._graph.protocol import (
+    BuildRequest,
+    Variant,
+    decode_request,
+    encode_request,
+    from_json,
+    to_json,
+)
+from stoker._store.files import File, Files, Folder
+
+# No writer takes this long between starting a variant's files and publishing it.
+ABANDONED_SECONDS = 3600
+_KINDS = ("blobs", "keys", "requests")
+
+
+def open_store(place: str | Path, max_size: int) -> "Store":
+    """From a folder like STOKER_HOME, or s3://BUCKET/PREFIX."""
+    if isinstance(place, str) and place.startswith("s3://"):
+        with needs_extra("cluster", "a store in S3"):
+            from stoker._store.bucket import Bucket
+        return Store(Bucket(place), max_size)
+    if isinstance(place, str) and "://" in place:
+        raise SettingError("the store must be a folder or s3://BUCKET/PREFIX")
+    return Store(Path(place).expanduser().absolute(), max_size)
+
+
+def blob_path(name: str) -> str:
+    return f"blobs/{name[:2]}/{name}"
+
+
+class Store:
+    def __init__(self, place: Path | Files, max_size: int) -> None:
+        self.files = Folder(place / "store") if isinstance(place, Path) else place
+        self.max_size = max_size
+        # Bytes that may be written before the size is measured again.
+        self._room = 0
+
+    def put(self, data: bytes) -> str:
+        name = digest(data)
+        self._write(blob_path(name), data)
+        return name
+
+    def get(self, name: str, use: bool = True) -> bytes:
+        try:
+            return self.read(blob_path(name), use)
+        except OSError as error:
+            raise CorruptError(f"blob {name[:12]} cannot be read: {error.strerror}") from None
+
+    def add(self, variant: Variant) -> None:
+        """Publish a variant, whose blobs are stored already."""
+        record = to_json(variant)
+        self._write(f"keys/{variant.parts.key}/{digest(record)}", record)
+        if self._room < 0:
+            self.trim()
+
+    def variants(self, key: str, use: bool = True) -> list[Variant]:
+        """The whole variants of a key. One that has lost a blob is a miss, and is removed."""
+        found = []
+        for path in (f"keys/{key}/{name}" for name in self.files.names(f"keys/{key}")):
+            try:
+                variant = from_json(self.read(path, use), Variant)
+            except (OSError, CorruptError, FormatError):
+                continue
+            if not all(self.files.exists(blob_path(name)) for name in variant.blobs.values()):
+                self.files.remove(path)
+            elif variant.parts.key == key:
+                found.append(variant)
+        return found
+
+    def remember(self, request: BuildRequest) -> None:
+        """Keep a key's first request, so that a miss can be explained even if no build follows."""
+        folder = f"requests/{request.parts.key}"
+        if not self.files.names(folder):
+            data = encode_request(request, level=1)
+            with contextlib.suppress(OSError):
+                self._write(f"{folder}/{digest(data)}", data)
+
+    def request(self, key: str) -> BuildRequest | None:
+        for name in self.files.names(f"requests/{key}"):
+            with contextlib.suppress(OSError, CorruptError, FormatError):
+                return decode_request(self.read(f"requests/{key}/{name}"))
+        return None
+
+    def known_keys(self, prefix: str = "") -> list[str]:
+        """Those that were built or asked for."""
+        names = {name for kind in ("keys", "requests") for name in self.files.names(kind)}
+        return sorted(name for name in names if name.startswith(prefix))
+
+    def walk(self) -> Iterator[File]:
+        """Only its own files, since a bucket may hold others."""
+        for kind in _KINDS:
+            yield from self.files.walk(kind)
+
+    def size(self) -> int:
+        return sum(file.size for file in self.walk())
+
+    def count(self) -> int:
+        return sum(not file.name.startswith(".") for file in self.files.walk("keys"))
+
+    def trim(self) -> None:
+        """Remove the least recently used files until the store is within its cap."""
+        files = sorted(self.walk())
+        total = sum(file.size for file in files)
+        goal = self.max_size if total <= self.max_size else self.max_size * 9 // 10
+        for file in files:
+            partial = file.name.startswith(".")
+            if file.used < time.time() - ABANDONED_SECONDS if partial else total > goal:
+                self.files.remove(file.path)
+                total -= file.size
+        # Other processes write too, so look again well before this one alone would fill it.
+        self._room = min(self.max_size - total, self.max_size // 20)
+
+    def read(self, path: str, use: bool = True) -> bytes:
+        """A file's bytes. One that does not match its name is removed."""
+        data, name = self.files.read(path, use), path.rpartition("/")[2]
+        if digest(data) != name:
+            self.files.remove(path)
+            raise CorruptError(f"the stored file {name[:12]} is corrupt or truncated")
+        return data
+
+    def _write(self, path: str, data: bytes) -> None:
+        self.files.write(path, data)
+        self._room -= len(data)

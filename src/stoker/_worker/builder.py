@@ -1,0 +1,116 @@
+"""A job from start to end: built unless stored, tried again if unlucky, signed and published.
+
+Nothing else writes artifacts to a server's store.
+"""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from stoker._errors import BuildError, CorruptError, StokerError, UnreachableError, describe
+from stoker._graph import options, protocol, signing
+from stoker._graph.protocol import BuildRequest, Variant
+from stoker._log import event
+from stoker._store import Store
+from stoker._worker.engine import Engine
+from stoker._worker.limits import Limits
+from stoker._worker.record import TRANSIENT, Job, Offer
+
+ATTEMPTS = 3
+
+
+def default_slots() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+class Builder:
+    def __init__(
+        self,
+        store: Store,
+        slots: int,
+        limits: Limits,
+        signer: signing.Signer | None = None,
+        platforms: Sequence[str] = (),
+    ) -> None:
+        self.store, self.slots, self.signer, self.platforms = store, slots, signer, platforms
+        self.engine = Engine(limits)
+
+    def offer(self) -> Offer:
+        public_key = self.signer.public_key if self.signer else None
+        return Offer.here(self.slots, public_key, self.platforms)
+
+    def run(self, job: Job, request: BuildRequest) -> Job:
+        """The job as it ended. Its `attempts` count those of workers that died with it."""
+        began = time.monotonic()
+        failure = BuildError(f"{ATTEMPTS} workers died while building it", cause="crash")
+        while job.attempts <= ATTEMPTS:
+            event("build started", **_facts(job))
+            try:
+                return self._done(job, request)
+            except BuildError as error:
+                failure = error
+            except (OSError, UnreachableError) as error:
+                reason = f"the result cannot be stored: {getattr(error, 'strerror', error)}"
+                failure = BuildError(reason, cause="storage")
+            except Exception as error:
+                failure = BuildError(describe(error), cause="crash")
+            final = failure.cause not in TRANSIENT or job.attempts == ATTEMPTS
+            if final or self.engine.closed.wait(job.attempts):
+                break
+            event("build retried", logging.WARNING, **_facts(job), reason=str(failure))
+            job = replace(job, attempts=job.attempts + 1)
+        return self._failed(replace(job, seconds=time.monotonic() - began), request, failure)
+
+    def _done(self, job: Job, request: BuildRequest) -> Job:
+        keys = [self.signer.public_key] if self.signer else []
+        stored = signing.trusted(self.store.variants(request.parts.key), keys)
+        for variant in protocol.matching(stored, [request.platform], request.hints):
+            try:
+                variant.read(self.store.get)
+                return replace(job, state="done", variant=variant, notes=variant.notes)
+            except CorruptError:
+                stored.remove(variant)
+        cap = options.TARGETS[request.parts.target]
+        if sum(variant.platform == request.platform for variant in stored) >= cap:
+            reason = f"the graph has its {cap} variants, and none fits these sizes"
+            raise BuildError(reason, cause="variants")
+        variant = self._build(request)
+        event("build done", **_facts(job), seconds=variant.seconds)
+        result = {"variant": variant, "notes": variant.notes, "seconds": variant.seconds}
+        return replace(job, state="done", built=True, **result)
+
+    def _build(self, request: BuildRequest) -> Variant:
+        built, seconds, log = self.engine.build(request)
+        notes = {**built.notes, "graph": request.graph, "log": log}
+        variant = Variant(
+            request.parts,
+            request.platform,
+            built.needs,
+            built.guards,
+            notes={name: self.store.put(data) for name, data in notes.items()},
+            blobs={name: self.store.put(data) for name, data in built.blobs.items()},
+            seconds=round(seconds, 2),
+            hints=request.hints,
+        )
+        variant = self.signer.sign(variant) if self.signer else variant
+        self.store.add(variant)
+        return variant
+
+    def _failed(self, job: Job, request: BuildRequest, error: BuildError) -> Job:
+        notes = {}
+        with contextlib.suppress(OSError, StokerError):
+            for name, data in (("graph", request.graph), ("log", error.log.encode())):
+                notes[name] = self.store.put(data)
+        job = replace(job, state="failed", reason=describe(error), cause=error.cause, notes=notes)
+        why = {"cause": job.cause, "reason": job.reason, "log": error.log[-4000:]}
+        event("build failed", logging.WARNING, **_facts(job), **why)
+        return job
+
+
+def _facts(job: Job) -> dict[str, object]:
+    names = {"job": job.id, "key": job.parts.key, "attempt": job.attempts}
+    return names | {"target": job.parts.target, "platform": job.platform}

@@ -1,0 +1,162 @@
+"""What is known of a job, and what a worker can build."""
+
+import functools
+import os
+import socket
+import subprocess
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+
+from stoker import _targets
+from stoker._errors import BuildError, StokerError, UnreachableError
+from stoker._graph import key, options, platform
+from stoker._graph.protocol import BuildRequest, BuildStatus, Variant
+
+# Why a job can fail. These are a metric's labels, so the list is closed.
+CAUSES = ("compiler", "crash", "timeout", "memory", "output", "variants", "killed", "storage")
+# These say nothing about the graph, so the job is tried again.
+TRANSIENT = ("killed", "storage")
+# The upper ends of the histogram of build seconds.
+BUCKETS = (1, 2, 5, 10, 20, 60, 120, 300, 900)
+RECENT = 50
+
+
+class QueueFullError(StokerError):
+    def __init__(self, most: int) -> None:
+        super().__init__(f"the queue is full, with {most} jobs")
+
+
+class Job(msgspec.Struct, frozen=True):
+    id: str
+    parts: key.Parts
+    platform: str
+    submitted: float
+    state: Literal["queued", "running", "done", "failed"] = "queued"
+    worker: str = ""
+    attempts: int = 0
+    seconds: float = 0
+    variant: Variant | None = None
+    # Whether the variant was made for this job, and not found in the store.
+    built: bool = False
+    reason: str | None = None
+    cause: str = ""
+    # The graph, the log and generated source, by digest.
+    notes: dict[str, str] = {}
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ("done", "failed")
+
+    @property
+    def line(self) -> str:
+        """One job of a line runs at a time: its result usually serves the other sizes too."""
+        return f"{self.parts.key}/{self.platform}"
+
+    @property
+    def queue(self) -> str:
+        parts = self.parts
+        return _queue(self.platform, parts.target, parts.gpu, parts.torch, parts.codegen)
+
+    @property
+    def kept_seconds(self) -> int:
+        """How long it stays known once ended: long enough to spare a fleet from repeating a costly
+        failure, but short enough that a mended worker is soon tried again."""
+        lasting = self.state == "failed" and self.cause not in TRANSIENT
+        return max(60, round(10 * self.seconds)) if lasting else 10 if self.cause else 60
+
+    @property
+    def status(self) -> BuildStatus:
+        transient = self.cause in TRANSIENT
+        return BuildStatus(self.id, self.state, self.reason, self.variant, transient=transient)
+
+    def tally(self) -> dict[str, float]:
+        """What it adds to the totals, once ended."""
+        if not self.built:
+            return {f"failures/{self.cause}": 1} if self.cause else {}
+        bucket = next((str(end) for end in BUCKETS if self.seconds <= end), "+Inf")
+        return {f"builds/{self.parts.target}": 1, f"within/{bucket}": 1, "seconds": self.seconds}
+
+
+class Offer(msgspec.Struct, frozen=True):
+    name: str
+    slots: int
+    torch: str
+    system: str
+    codegen: int
+    platforms: tuple[str, ...]
+    # Each target, with what the worker lacks for it.
+    targets: dict[str, str | None]
+    gpus: tuple[str, ...]
+    public_key: str | None
+
+    @classmethod
+    def here(cls, slots: int, public_key: str | None, levels: Sequence[str] = ()) -> "Offer":
+        """The compiler targets any level of its architecture, whatever this CPU runs."""
+        lacks = {target: _targets.missing(target, to_build=True) for target in options.TARGETS}
+        try:
+            platform.compiler()
+        except BuildError as error:
+            lacks["inductor"] = str(error)
+        return cls(
+            worker_name(),
+            slots,
+            platform.torch_build(),
+            platform.system(),
+            key.CODEGEN,
+            tuple(filter(platform.same_architecture, levels or platform.PLATFORMS)),
+            lacks,
+            _gpus(),
+            public_key,
+        )
+
+    @property
+    def queues(self) -> list[str]:
+        return [
+            _queue(level, target, gpu, self.torch, self.codegen)
+            for level in reversed(self.platforms)
+            for target, lack in self.targets.items()
+            for gpu in ("", *self.gpus)
+            if lack is None
+        ]
+
+    def objection(self, parts: key.Parts, level: str) -> str | None:
+        for name in ("torch", "system", "codegen"):
+            theirs, ours = getattr(parts, name), getattr(self, name)
+            if theirs != ours:
+                return f"the client's {name} is {str(theirs)[:80]}, the server's is {ours}"
+        if level not in self.platforms:
+            only = ", ".join(self.platforms)
+            return f"a {self.system} worker cannot build for {level[:80]!r}, only for {only}"
+        if parts.gpu and parts.gpu not in self.gpus:
+            return f"a CUDA graph needs a worker with a GPU of capability {parts.gpu}"
+        return self.targets.get(parts.target, f"no worker knows the target {parts.target}")
+
+
+def worker_name() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
+def able(offers: Sequence[Offer], job: Job | BuildRequest) -> list[Offer]:
+    """Those that can build it. Raises, with the reason, if there are none."""
+    if not offers:
+        raise UnreachableError("no worker is running; start `stoker worker`")
+    objections = [offer.objection(job.parts, job.platform) for offer in offers]
+    if all(objections):
+        raise BuildError("; ".join(list(dict.fromkeys(map(str, objections)))[:3]))
+    return [offer for offer, objection in zip(offers, objections) if not objection]
+
+
+def _queue(level: str, target: str, gpu: str, torch: str, codegen: int) -> str:
+    return f"{level}_{target}_{key.digest(repr((gpu, torch, codegen)).encode())[:12]}"
+
+
+@functools.cache
+def _gpus() -> tuple[str, ...]:
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    try:
+        listed = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ()
+    return tuple(sorted({f"sm_{row.replace('.', '')}" for row in listed.stdout.split()}))
