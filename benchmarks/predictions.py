@@ -1,12 +1,12 @@
 """Predictions beside measurements, on whole models: python -m benchmarks.predictions cpu|cuda.
 
-It first calibrates, in a process of its own, unless STOKER_HOME has a profile.
+It calibrates halfway through its measurements, so that a drift of the machine's speed cancels out.
 """
 
-import ctypes
 import functools
-import gc
 import itertools
+import json
+import os
 import random
 import statistics
 import subprocess
@@ -26,8 +26,6 @@ from benchmarks.harness import table
 from stoker._hardware.device import Device
 from stoker._predict import calibration, estimate, kernels, roofline
 from stoker._predict import models as tracing
-
-_MMAP_THRESHOLD, _TRIM_THRESHOLD = -3, -1
 
 
 @dataclass
@@ -100,15 +98,18 @@ def rows_for(device: str) -> list[Row]:
         for x, (compiled, run) in itertools.product(inputs, enumerate(runs)):
             size = "x".join(map(str, x.shape))
             rows.append(Row(name, size, bool(compiled), model, (x,), functools.partial(run, x)))
-            rows[-1].run()
-        for row in rows:
-            if row.compiled and row.subject is model:
-                probes.until_native(row.run)
     return rows
+
+
+def make_native(rows: list[Row]) -> None:
+    """Once all are loaded, since loading a model changes globals that others' traces guard."""
+    for row in rows:
+        probes.until_native(row.run) if row.compiled else row.run()
 
 
 def measure(rows: list[Row], device: str, seconds: float) -> None:
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    uncompiled = stoker.stats().eager_calls
     end, chance = time.monotonic() + seconds, random.Random(0)
     while time.monotonic() < end:
         for row in chance.sample(rows, len(rows)):
@@ -118,14 +119,11 @@ def measure(rows: list[Row], device: str, seconds: float) -> None:
                 row.run()
                 wait()
                 row.times.append(time.perf_counter() - began)
+    assert stoker.stats().eager_calls == uncompiled, stoker.stats()
 
 
-def measure_memory(rows: list[Row], device: str) -> None:
-    """The growth of the process, or of the GPU's allocations, beyond the weights and inputs."""
-    libc = ctypes.CDLL(None)
-    # So that the process shrinks with each tensor that is freed. It would slow the timed calls.
-    libc.mallopt(_MMAP_THRESHOLD, 16384), libc.mallopt(_TRIM_THRESHOLD, 16384)
-    gc.collect()
+def peaks(rows: list[Row], device: str) -> Iterator[int]:
+    """The weights and inputs, and the growth of the process or of the GPU's allocations."""
     for row in rows:
         row.run()
         if device == "cuda":
@@ -134,10 +132,21 @@ def measure_memory(rows: list[Row], device: str) -> None:
             row.run()
             grown = torch.cuda.max_memory_allocated() - before
         else:
-            libc.malloc_trim(0)
             grown = probes.peak_growth(row.run)
         tensors = [*row.subject.parameters(), *row.subject.buffers(), *row.args]
-        row.peak = grown + sum({t.data_ptr(): t.nbytes for t in tensors}.values())
+        yield grown + sum({t.data_ptr(): t.nbytes for t in tensors}.values())
+
+
+def measure_memory(rows: list[Row], device: str) -> None:
+    if device == "cuda":
+        found = list(peaks(rows, device))
+    else:
+        # So that the process shrinks with each tensor that is freed. It would slow timed calls.
+        env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "16384"}
+        command = [sys.executable, "-m", "benchmarks.predictions", "memory"]
+        found = json.loads(subprocess.check_output(command, env=env).splitlines()[-1])
+    for row, peak in zip(rows, found, strict=True):
+        row.peak = peak
 
 
 def plain_seconds(trace: Any, device: Device) -> float:
@@ -193,16 +202,15 @@ def report(rows: list[Row], hardware: str | None) -> None:
 
 @torch.no_grad()
 def main(device: str, *others: str) -> None:
-    rows = rows_for(device)
-    try:
-        tracing.device_for(None, (rows[0].subject,))
-    except stoker.StokerError:
-        began = time.monotonic()
-        subprocess.run(
-            [sys.executable, "-m", "stoker", "calibrate", "--device", device], check=True
-        )
-        print(f"Calibrating took {time.monotonic() - began:.0f} s")
-    measure(rows, device, 60 if device == "cpu" else 15)
+    make_native(rows := rows_for("cpu" if device == "memory" else device))
+    if device == "memory":
+        return print(json.dumps(list(peaks(rows, "cpu"))))
+    seconds = 45 if device == "cpu" else 5
+    measure(rows, device, seconds)
+    began = time.monotonic()
+    subprocess.run([sys.executable, "-m", "stoker", "calibrate", "--device", device], check=True)
+    print(f"Calibrating took {time.monotonic() - began:.0f} s")
+    measure(rows, device, seconds)
     measure_memory(rows, device)
     for hardware in (None, *others):
         report(rows, hardware)

@@ -15,7 +15,7 @@ from stoker import _settings, _targets
 from stoker._client.fetch import Fetch
 from stoker._client.http import Client
 from stoker._errors import StokerError, UnsupportedError
-from stoker._graph import codec, key, platform
+from stoker._graph import codec, expr, key, platform
 from stoker._graph.protocol import BuildRequest
 from stoker._hardware.device import Curve, Device
 from stoker._log import log
@@ -27,7 +27,7 @@ Progress = Callable[[str, float], None]
 # The least and the most that one timed kernel would take at the peaks, and the sizes between.
 _SPAN = {"cpu": (2e-5, 2.5e-2), "gpu": (1e-6, 1e-3)}
 _SIZES = 5
-_MOST_BYTES = {"cpu": 70e6, "gpu": 600e6}
+_MOST_BYTES = {"cpu": 56e6, "gpu": 600e6}
 _MOST_ROWS = {"cpu": 2048, "gpu": 32768}
 _STARTS = {"cpu": Curve(fixed=3e-5, cached=1, rows=8, overlap=0.5), "gpu": Curve(rows=8, grid=4000)}
 _FIT_SECONDS, _LEAST_ROUNDS = 8, 2
@@ -65,16 +65,15 @@ def calibrate(where: torch.device, deadline: float, progress: Progress) -> Devic
 
 
 def typical(times: Sequence[float]) -> float:
-    """The lower quartile, since other programs only ever slow a kernel down."""
-    return float(numpy.quantile(times, 0.25))
+    """A mean, since means add up to a whole model's, but with each stall cut short."""
+    return float(numpy.minimum(times, 1.5 * numpy.median(times)).mean())
 
 
 def fitted(device: Device, samples: Sequence[fitting.Sample], block_seconds: float) -> Device:
     device = replace(device, curves=fitting.fit_all(samples, {}, _STARTS[device.kind]), launch=1)
     traced = models.trace(_Block().eval(), (torch.ones(_Block.SHAPE),), {}, device)
-    unit = estimate.estimate(traced, device, compiled=False)
-    host = block_seconds - (unit.device_seconds if device.kind == "cpu" else 0)
-    return replace(device, launch=float(f"{max(host / unit.launch_seconds, 1e-6):.3g}"))
+    launches = estimate.estimate(traced, device, compiled=False).launch_seconds
+    return replace(device, launch=float(f"{block_seconds / launches:.3g}"))
 
 
 def _trials(device: Device, where: torch.device, progress: Progress) -> Iterator[Trial]:
@@ -131,7 +130,8 @@ def _built(graph: Any, hints: tuple[int, ...]) -> _targets.Artifact:
     encoded, levels = codec.pack(graph), platform.host_platforms()
     request = BuildRequest(key.local_parts(encoded, "inductor", {}), encoded, hints, levels[0])
     variant, blobs = Fetch(Client(settings), request, levels, lambda: 1, lambda *_: None).run()
-    if variant.guards:
+    # Guards against 0 and 1 concern only the layout of results, which are never read here.
+    if not all(expr.hold(variant.guards, [size] * len(hints)) for size in (2, 10**6)):
         raise UnsupportedError("the compiler limited the sizes of a calibration's kernels")
     return _targets.load("inductor", graph, blobs)
 
@@ -157,7 +157,9 @@ def _samples(
     for batch in sorted(batches):
         kernel = kernel_at(batch)
         label = roofline.label(kernel.works[0], compiled)
-        yield batch, fitting.Sample(label, kernel, watch.weight_bytes, device, math.nan)
+        # Whether such a result gets fresh pages depends on the heap's past.
+        if not (kernel.fresh and device.fault):
+            yield batch, fitting.Sample(label, kernel, watch.weight_bytes, device, math.nan)
 
 
 def _spaced(least: float, most: float, count: int) -> list[int]:
@@ -182,6 +184,5 @@ class _Block(torch.nn.Module):
         return x + self.drop(torch.nn.functional.gelu(self.layers[4](x)))  # type: ignore[no-any-return]
 
     def seconds(self, where: torch.device) -> float:
-        """On a CPU each kernel pushes the interpreter out of the cache, and on a GPU none does."""
         x = torch.ones(self.SHAPE, device=where)
-        return min(timed(self, x) for _ in range(1 if where.type == "cpu" else 5))
+        return min(timed(self, x) for _ in range(5))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy
+from msgspec.structs import replace
 
 from stoker._hardware.device import Curve, Device
 from stoker._predict import roofline
@@ -18,7 +19,7 @@ _FREEDOM = {
 }
 # The error that one measurement is expected to have. Beyond it, errors count less and less.
 _NOISE = 0.08
-_ROUNDS = 40
+_ROUNDS, _MOST_BANDWIDTH = 40, 0.95
 
 
 class Sample(NamedTuple):
@@ -35,7 +36,20 @@ def fit_all(
     alike: dict[str, list[Sample]] = defaultdict(list)
     for sample in samples:
         alike[sample.label].append(sample)
-    return {name: fit(alike[name], starts.get(name, default), freedom) for name in sorted(alike)}
+    return {
+        name: fit(alike[name], starts.get(name) or _start(alike[name], default), freedom)
+        for name in sorted(alike)
+    }
+
+
+def _start(samples: Sequence[Sample], default: Curve) -> Curve:
+    """At the best rate seen. Far from it, computing would never seem to matter, and never move."""
+    rates = [
+        sum(roofline.compute_seconds(w, roofline.PLAIN, s.device) for w in s.kernel.works)
+        / s.seconds
+        for s in samples
+    ]
+    return replace(default, compute=1.3 * float(numpy.quantile(rates, 0.9)))
 
 
 def fit(samples: Sequence[Sample], start: Curve, freedom: float) -> Curve:
@@ -46,7 +60,12 @@ def fit(samples: Sequence[Sample], start: Curve, freedom: float) -> Curve:
 
     def curve_at(point: Any) -> Curve:
         numbers = dict(zip(_FREEDOM, numpy.exp(origin + scales * point.clip(-6, 6)).tolist()))
-        return Curve(**numbers | {"overlap": min(max(numbers["overlap"], 0.01), 10)})
+        numbers["overlap"] = min(max(numbers["overlap"], 0.01), 10)
+        # Where no sample is bound by memory, nothing else keeps a GPU below its datasheet.
+        if samples[0].device.kind == "gpu":
+            numbers["memory"] = min(numbers["memory"], _MOST_BANDWIDTH)
+            numbers["weights"] = min(numbers["weights"], _MOST_BANDWIDTH / numbers["memory"])
+        return Curve(**numbers)
 
     def errors(point: Any) -> Any:
         curve = curve_at(point)

@@ -11,6 +11,7 @@ from stoker._predict.work import PRODUCTS, Work
 PLAIN = Curve(1e-6, 1, 1, 1, 1, 1e-9, 1e-9, 1e-9, 1e-9, 1e-9, overlap=20, spread=0.9)
 # How abruptly data stops fitting in the cache.
 _SHARPNESS = 5
+_CORE_CACHE = 4e6
 # The least spread of a curve that was measured with other operators, dtypes or hardware.
 _BORROWED_SPREAD = 0.35
 
@@ -42,7 +43,11 @@ def time(
     longer, power = max(compute, memory, 1e-15), 1 + curve.overlap
     both = longer * (1 + (min(compute, memory) / longer) ** power) ** (1 / power)
     faults = kernel.fresh * device.fault
-    return Time(curve.fixed + both + faults, compute, memory + faults), lead
+    fixed, touched = curve.fixed, kernel.activations + weight_bytes
+    if device.kind == "cpu":
+        # Most of it is fetching code and waking threads, which a tiny model is spared.
+        fixed *= touched / (touched + _CORE_CACHE)
+    return Time(fixed + both + faults, compute, memory + faults), lead
 
 
 def compute_seconds(work: Work, curve: Curve, device: Device) -> float:
