@@ -41,6 +41,7 @@ class Traffic(threading.Thread):
         super().__init__(daemon=True)
         self.graphs: dict[int, Callable[[torch.Tensor], torch.Tensor]] = {}
         self.calls = self.bad = 0
+        self.stopping = threading.Event()
 
     def add(self, factor: int) -> None:
         # Each has code of its own, or Dynamo would make the factor an input of one graph.
@@ -63,10 +64,13 @@ class Traffic(threading.Thread):
             self.bad += 1
 
     def run(self) -> None:
-        while True:
+        while not self.stopping.wait(0.05):
             for factor, compiled in list(self.graphs.items())[-12:]:
                 self.check(factor, compiled)
-            time.sleep(0.05)
+
+    def stop(self) -> None:
+        self.stopping.set()
+        self.join()
 
 
 class Lab:
@@ -204,6 +208,7 @@ def main() -> None:
         if small := sys.argv[1:] == ["--inside"] and not subprocess.run(mount).returncode:
             stack.callback(subprocess.run, ["umount", "--lazy", disk])
         lab = Lab(stack.enter_context(Cluster(Path(name), disk)))
+        stack.callback(lab.traffic.stop)
         merged = asyncio.run(stampede(lab.urls, lab.cluster.token))
         table("One new graph through two servers", [merged])
         faults = {

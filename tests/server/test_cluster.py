@@ -137,6 +137,16 @@ def test_no_job_is_lost_with_its_worker(cluster, how):
     assert_ends_unasked(cluster, request)
 
 
+@pytest.mark.slow
+def test_no_job_is_lost_while_the_store_is_down(cluster):
+    running(cluster, request := scaling(60))
+    cluster.kill("seaweedfs", signal.SIGTERM)
+    (cluster.folder / "hold").unlink()
+    until(lambda: "store awaited" in (cluster.folder / "worker.log").read_text())
+    cluster.restart("seaweedfs")
+    until(lambda: cluster.b.get(f"/v1/keys/{request.parts.key}").json().get("variants"))
+
+
 def test_the_store_commands_work_on_s3(cluster, joined, tmp_path, monkeypatch):
     place = ("--store", "s3://stoker/other")
     store = open_store(place[1], 25_000)

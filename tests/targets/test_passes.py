@@ -6,7 +6,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from support import assert_as_accurate, assert_native_equals_eager, native, only_native_calls
 from torch import nn
@@ -46,15 +46,22 @@ def check(model, *inputs, dynamic=None, **options):
 
 @given(
     st.sampled_from([1, 2, 3, 4, 7, 13, 50, 257, 301]),
-    st.integers(1, 70),
+    st.integers(1, 70) | st.integers(220, 600),
     st.sampled_from([1, 3, 8, 17, 64, 255, 530]),
-    st.sampled_from([Layout.BY_OUTPUT, Layout.BY_INPUT]),
+    st.sampled_from([Layout.BY_OUTPUT, Layout.BY_INPUT, Layout.PACKED]),
 )
+@example(1, 505, 530, Layout.PACKED)
+@example(1, 600, 17, Layout.PACKED)
 def test_the_product_at_any_size(m, n, depth, layout):
     multiply = ctypes.CDLL(str(toolchain.timed_library(HOST))).stoker_multiply
     # Small whole numbers add up exactly, in any order.
     x, weight = (torch.randint(-9, 9, size).float() for size in ((m, depth), (depth, n)))
     stored = weight if layout == Layout.BY_INPUT else weight.t().contiguous()
+    if layout == Layout.PACKED:
+        panel = kernels.PANELS[HOST]
+        stored = (
+            functional.pad(stored, (0, 0, 0, -n % panel)).view(-1, panel, depth).mT.contiguous()
+        )
     out = torch.full((m + 1, n), 0.5)
     words = (m, n, depth, x.data_ptr(), stored.data_ptr(), layout, out.data_ptr())
     multiply(*map(ctypes.c_int64, words))
@@ -151,8 +158,9 @@ def test_attention():
         query = torch.randn(3, length, 4, 20).transpose(1, 2)
         return query, torch.randn(3, 2, keys, 20), torch.randn(3, 2, keys, 20), mask
 
-    calls = [inputs(*sizes) for sizes in ((9, 13), (2, 37), (101, 70), (60, 300))]
-    calls[0][0][1, 1, 1, 1] = math.nan
+    calls = [inputs(*sizes) for sizes in ((9, 13), (2, 37), (101, 70), (60, 300), (9, 5))]
+    for query, *_ in calls:
+        query[1, 1, 1, 1] = math.nan
     assert_native_equals_eager(attend, *calls, dynamic=True)
     slot = list(registry.entries.values())[-1]
     assert len(of(optimised(next(iter(slot.routes))), kernels.ATTEND)) == 2

@@ -80,10 +80,7 @@ def datasheets() -> dict[str, Device]:
 @functools.cache
 def _built_in(name: str) -> Device:
     fits = _fits()
-    borrowed = _reference("gpu")
-    return replace(
-        datasheets()[name], curves=fits.curves[name], borrowed=borrowed, operators=fits.operators
-    )
+    return replace(datasheets()[name], curves=fits.curves[name], operators=fits.operators)
 
 
 def _read(path: Path) -> Device:
@@ -94,8 +91,8 @@ def _read(path: Path) -> Device:
         device = sheets.parse(text, path.stem)
     except FormatError as error:
         raise SettingError(f"{path} does not describe a device: {error}") from None
-    shared = _fits().curves[ANY_GPU] if device.kind == "gpu" else {}
-    return replace(device, borrowed=_reference(device.kind) | shared)
+    borrowed = _fits().curves[ANY_GPU] if device.kind == "gpu" else _reference_cpu()
+    return replace(device, borrowed=borrowed)
 
 
 @functools.cache
@@ -104,9 +101,9 @@ def _fits() -> Fits:
 
 
 @functools.cache
-def _reference(kind: str) -> dict[str, Curve]:
-    """The curves of a device that `stoker calibrate` was run on, as shares of datasheet peaks."""
-    return decode((DATA / f"{kind}.json").read_bytes()).curves
+def _reference_cpu() -> dict[str, Curve]:
+    """The curves of a CPU that `stoker calibrate` was run on, as shares of its peaks."""
+    return decode((DATA / "cpu.json").read_bytes()).curves
 
 
 def _plain(name: str) -> str:

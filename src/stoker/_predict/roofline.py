@@ -1,5 +1,6 @@
 """The model: a roofline, with each kind of kernel's efficiency learned as a `Curve`."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,19 @@ PLAIN = Curve(1e-6, 1, 1, 1, 1, 1e-9, 1e-9, 1e-9, 1e-9, 1e-9, overlap=20, spread
 _SHARPNESS = 5
 _CORE_CACHE = 4e6
 # The least spread of a curve that was measured with other operators, dtypes or hardware.
-_BORROWED_SPREAD = 0.35
+_BORROWED_SPREAD, _STAND_IN_SPREAD = 0.35, 0.6
+# For a kind with no curve, as most have none on a built-in GPU: the kind that works most like it.
+_STAND_INS = {
+    **dict.fromkeys(PRODUCTS, "matmul"),
+    **dict.fromkeys(("attention", "convolution", "convolution backward"), "batched matmul"),
+    **dict.fromkeys(("erf", "trigonometric", "random"), "exponential"),
+    **dict.fromkeys(("softmax", "reduction"), "layer norm"),
+    **dict.fromkeys(("copy", "batch norm"), "pointwise"),
+    **dict.fromkeys(
+        ("strided copy", "transpose", "concatenation", "gather", "pool", "depthwise convolution"),
+        "strided pointwise",
+    ),
+}
 
 
 class Time(NamedTuple):
@@ -29,8 +42,10 @@ def time(
     computes = [compute_seconds(w, curve, device) for w, curve in zip(kernel.works, curves)]
     product = kernel.works[0].kind in PRODUCTS
     lead = 0 if product else computes.index(max(computes))
-    # An epilogue runs on results that are still in registers.
-    curve, compute = curves[lead], computes[0] if product else sum(computes)
+    # An epilogue runs on results that are still in registers. So does each step of a GPU's loop,
+    # whose curves are eager's, and mostly count the work of finding an element.
+    alone = product or device.kind == "gpu"
+    curve, compute = curves[lead], computes[lead] if alone else sum(computes)
 
     def slowness(footprint: float) -> float:
         fitting = 1 / (1 + (footprint / (curve.reach * device.cache)) ** _SHARPNESS)
@@ -81,9 +96,11 @@ def curve_for(work: Work, name: str, device: Device, compiled: bool) -> tuple[Cu
     if exact is not None and work.typical and named:
         return exact, exact.spread, True
     halves = work.dtype in ("float16", "bfloat16")
-    for dtype in (work.dtype, *(("float16", "float32") if halves else ("float32", "float16"))):
-        for mode in (compiled, False):
-            other = label(work._replace(dtype=dtype), mode)
-            if curve := device.curves.get(other) or device.borrowed.get(other):
-                return curve, max(curve.spread, _BORROWED_SPREAD), False
+    dtypes = (work.dtype, *(("float16", "float32") if halves else ("float32", "float16")))
+    kinds = (work.kind, _STAND_INS.get(work.kind, work.kind))
+    for kind, dtype, mode in itertools.product(kinds, dtypes, (compiled, False)):
+        other = label(work._replace(kind=kind, dtype=dtype), mode)
+        if curve := device.curves.get(other) or device.borrowed.get(other):
+            least = _BORROWED_SPREAD if kind == work.kind else _STAND_IN_SPREAD
+            return curve, max(curve.spread, least), False
     return PLAIN, PLAIN.spread, False

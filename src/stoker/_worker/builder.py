@@ -7,7 +7,8 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -16,11 +17,13 @@ from stoker._graph import options, protocol, signing
 from stoker._graph.protocol import BuildRequest, Variant
 from stoker._log import event
 from stoker._store import Store
+from stoker._targets import Built
 from stoker._worker.engine import Engine
 from stoker._worker.limits import Limits
 from stoker._worker.record import TRANSIENT, Job, Offer
 
 ATTEMPTS = 3
+_T = TypeVar("_T")
 
 
 def default_slots() -> int:
@@ -38,6 +41,8 @@ class Builder:
     ) -> None:
         self.store, self.slots, self.signer, self.platforms = store, slots, signer, platforms
         self.engine = Engine(limits)
+        # Seconds that a job waits for a store that is full or down, over all its attempts.
+        self.patience = 0
 
     def offer(self) -> Offer:
         public_key = self.signer.public_key if self.signer else None
@@ -67,7 +72,8 @@ class Builder:
 
     def _done(self, job: Job, request: BuildRequest) -> Job:
         keys = [self.signer.public_key] if self.signer else []
-        stored = signing.trusted(self.store.variants(request.parts.key), keys)
+        found = self._patiently(job, lambda: self.store.variants(request.parts.key))
+        stored = signing.trusted(found, keys)
         for variant in protocol.matching(stored, [request.platform], request.hints):
             try:
                 variant.read(self.store.get)
@@ -78,13 +84,29 @@ class Builder:
         if sum(variant.platform == request.platform for variant in stored) >= cap:
             reason = f"the graph has its {cap} variants, and none fits these sizes"
             raise BuildError(reason, cause="variants")
-        variant = self._build(request)
+        variant = self._build(job, request)
         event("build done", **_facts(job), seconds=variant.seconds)
         result = {"variant": variant, "notes": variant.notes, "seconds": variant.seconds}
         return replace(job, state="done", built=True, **result)
 
-    def _build(self, request: BuildRequest) -> Variant:
+    def _build(self, job: Job, request: BuildRequest) -> Variant:
         built, seconds, log = self.engine.build(request)
+        return self._patiently(job, lambda: self._publish(request, built, seconds, log))
+
+    def _patiently(self, job: Job, use_store: Callable[[], _T]) -> _T:
+        deadline, pause = time.monotonic() + self.patience / ATTEMPTS, 1
+        while True:
+            try:
+                return use_store()
+            except (OSError, UnreachableError) as error:
+                if time.monotonic() >= deadline:
+                    raise
+                event("store awaited", logging.WARNING, **_facts(job), reason=describe(error))
+                if self.engine.closed.wait(pause):
+                    raise
+                pause = min(2 * pause, 8)
+
+    def _publish(self, request: BuildRequest, built: Built, seconds: float, log: bytes) -> Variant:
         notes = {**built.notes, "graph": request.graph, "log": log}
         variant = Variant(
             request.parts,

@@ -20,6 +20,8 @@ from stoker._worker.builder import Builder
 from stoker._worker.record import Job, Offer
 
 _BEAT_SECONDS, _IDLE_SECONDS = 2, 0.25
+# Here a job outlives its client, who would otherwise post it again.
+_STORE_PATIENCE = 120
 
 
 class _Slot:
@@ -106,6 +108,7 @@ def work(broker: Broker, builder: Builder, ready: Callable[[Offer], None]) -> No
     broker.announce(offer)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
+    builder.patience = _STORE_PATIENCE
     builder.engine.start()
     slots = [_Slot(broker, builder, offer) for _ in range(builder.slots)]
     threads = [threading.Thread(target=slot.work, daemon=True) for slot in slots]

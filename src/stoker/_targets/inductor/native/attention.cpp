@@ -10,7 +10,8 @@ constexpr int64_t kQueries = 48;
 
 // Scores become weights, in place. Those from `visible` on become 0, and so does a row that is
 // masked out whole, as in torch's kernel.
-void softmax(float* row, int64_t visible, int64_t length, float scale, const float* mask) {
+void softmax(float* row, int64_t visible, int64_t length, int64_t keys, float scale,
+             const float* mask) {
   Vec most = splat(-INFINITY), sum = {};
   for (int64_t at = 0; at < visible; at += kLanes) {
     Vec score = load(row + at) * scale;
@@ -21,6 +22,8 @@ void softmax(float* row, int64_t visible, int64_t length, float scale, const flo
   }
   float top = -INFINITY;
   for (int lane = 0; lane < kLanes; lane++) top = std::max(top, most[lane]);
+  // With less than a vector of keys and no mask, torch takes a row of NaN for a masked one.
+  if (top == -INFINITY && keys < kLanes && !mask) visible = 0;
   if (top == -INFINITY) top = 0;
   for (int64_t at = 0; at < visible; at += kLanes) {
     const Vec weight = exp_of_negative(load(row + at) - top);
@@ -63,8 +66,8 @@ void attend(Handle query, Handle key, Handle value, Handle mask, bool causal, do
       match.n = match.layout == kPacked ? ceil_div(needed, kPanel) * kPanel : needed;
       multiply_here(match);
       for (int64_t i = 0; i < match.m; i++)
-        softmax(scores + i * wide, causal ? std::min(keys, row + i + 1) : keys, needed, scale,
-                m ? m + b * ms[0] + h * ms[1] + (row + i) * ms[2] : nullptr);
+        softmax(scores + i * wide, causal ? std::min(keys, row + i + 1) : keys, needed, keys,
+                scale, m ? m + b * ms[0] + h * ms[1] + (row + i) * ms[2] : nullptr);
       blend.out = result + ((b * length + row) * heads + h) * size;
       // A panel at a time, so that it can stop at the last key that these queries see.
       const int64_t step = blend.layout == kPacked ? kPanel : size;

@@ -9,12 +9,16 @@ namespace {
 
 // Terms are added in runs of this many, which keeps the rounding error as low as a BLAS's.
 constexpr int64_t kChunk = 256;
+// The cache lines in one row of a panel.
+constexpr int kLines = ceil_div(kPanel, 16);
+// Panels that one row reads side by side.
+constexpr int kStreams = 8;
 
 struct Range {
   int64_t begin, end;
 };
 
-// The next panel's weights, which are fetched from memory a line at a time during this one.
+// The next panel's weights, which are fetched from memory bit by bit during this one.
 struct Ahead {
   const char* at;
   int64_t step;
@@ -46,6 +50,7 @@ template <int R>
   int64_t k = 0;
   for (; k + 4 <= count; k += 4) {
     __builtin_prefetch(ahead.at, 0, 2);
+    if (kLines > 1 && ahead.step > 64) __builtin_prefetch(ahead.at + 64, 0, 2);
     ahead.at += ahead.step;
     step(k, sets[0]), step(k + 1, sets[1 % kSets]);
     step(k + 2, sets[2 % kSets]), step(k + 3, sets[3 % kSets]);
@@ -72,8 +77,11 @@ void tile(const Product& p, int64_t row, int64_t column, const float* w, Ahead a
 #pragma GCC unroll 8
   for (int r = 0; r < R; r++) {
     x[r] = p.x + (p.rows ? p.rows[row + r] : (row + r) * p.x_stride);
-    __builtin_prefetch(out + (row + r) * stride + column, 1);
-    if (epilogue.residual) __builtin_prefetch(epilogue.residual + (row + r) * stride + column);
+    for (int line = 0; line < kLines; line++) {
+      const int64_t at = (row + r) * stride + column + 16 * line;
+      __builtin_prefetch(out + at, 1);
+      if (epilogue.residual) __builtin_prefetch(epilogue.residual + at);
+    }
   }
   alignas(64) float totals[R * kPanel];
   const bool direct = left >= kPanel && p.depth <= kChunk && epilogue.is_empty();
@@ -243,14 +251,38 @@ void scaled_rows(const Product& p, Range panels) {
       p.epilogue.finish(load(p.out + start + at, end - at), p.out, start, at, end - at);
 }
 
+// One row by kStreams packed panels. Memory delivers several streams faster than one.
+void streams(const Product& p, int64_t panel) {
+  const int64_t size = p.depth * kPanel, left = p.n - panel * kPanel;
+  const float* w = p.w + panel * size;
+  Vec totals[2 * kStreams] = {};
+  for (int64_t first = 0; first < p.depth; first += kChunk) {
+    Vec sums[2 * kStreams] = {};
+    for (int64_t k = first; k < std::min(first + kChunk, p.depth); k++) {
+      const Vec value = splat(p.x[k]);
+#pragma GCC unroll 16
+      for (int i = 0; i < 2 * kStreams; i++)
+        add_product(sums[i], value, load(w + i / 2 * size + k * kPanel + i % 2 * kLanes));
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < 2 * kStreams; i++) totals[i] += sums[i];
+  }
+  for (int64_t at = 0; at < std::min<int64_t>(left, kStreams * kPanel); at += kLanes)
+    p.epilogue.finish(totals[at / kLanes], p.out, 0, panel * kPanel + at, left - at);
+}
+
 void block(const Product& p, Range rows, Range panels, float* scratch) {
   if (p.m <= kFewRows && p.layout != kPacked && !p.rows)
     return p.layout == kByOutput ? dots(p, panels) : scaled_rows(p, panels);
+  // Only AVX-512 has the registers for it.
+  if (kLanes == 16 && p.m == 1 && p.layout == kPacked && !p.rows)
+    for (; panels.end - panels.begin >= kStreams; panels.begin += kStreams)
+      streams(p, panels.begin);
   const int64_t height = rows.end - rows.begin, tiles = ceil_div(height, kRows);
   const int64_t size = p.depth * kPanel, turns = std::max<int64_t>(p.depth / 4, 1);
   for (int64_t panel = panels.begin; panel < panels.end; panel++) {
     const float *w = p.w + panel * size, *next = w + size;
-    int64_t step = std::min<int64_t>(64, ceil_div(size * sizeof(float), tiles * turns));
+    int64_t step = std::min<int64_t>(64 * kLines, ceil_div(size * sizeof(float), tiles * turns));
     if (p.layout != kPacked) {
       pack_panel(p, panel, scratch);
       w = scratch;
