@@ -1,6 +1,7 @@
 """Predictions beside measurements, on whole models: python -m benchmarks.predictions cpu|cuda.
 
-It calibrates halfway through its measurements, so that a drift of the machine's speed cancels out.
+It calibrates twice: in turns with its measurements, so that a drift of the machine's speed cancels
+out, and once beforehand, which shows what that drift adds.
 """
 
 import functools
@@ -8,9 +9,11 @@ import itertools
 import json
 import os
 import random
+import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import timeit
 from collections.abc import Callable, Iterator
@@ -26,6 +29,8 @@ from benchmarks.harness import table
 from stoker._hardware.device import Device
 from stoker._predict import calibration, estimate, kernels, roofline
 from stoker._predict import models as tracing
+
+_TURN_SECONDS = 1
 
 
 @dataclass
@@ -107,19 +112,25 @@ def make_native(rows: list[Row]) -> None:
         probes.until_native(row.run) if row.compiled else row.run()
 
 
-def measure(rows: list[Row], device: str, seconds: float) -> None:
+def measure(rows: list[Row], device: str, calibrating: subprocess.Popen[bytes]) -> None:
+    """In turns with that process, which is stopped meanwhile, until it ends."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    uncompiled = stoker.stats().eager_calls
-    end, chance = time.monotonic() + seconds, random.Random(0)
-    while time.monotonic() < end:
-        for row in chance.sample(rows, len(rows)):
+    uncompiled, chance = stoker.stats().eager_calls, random.Random(0)
+    queue = (row for _ in itertools.count() for row in chance.sample(rows, len(rows)))
+    while calibrating.poll() is None:
+        time.sleep(_TURN_SECONDS)
+        calibrating.send_signal(signal.SIGSTOP)
+        end = time.monotonic() + _TURN_SECONDS
+        while time.monotonic() < end:
+            row = next(queue)
             for _ in range(2):
                 wait()
                 began = time.perf_counter()
                 row.run()
                 wait()
                 row.times.append(time.perf_counter() - began)
-    assert stoker.stats().eager_calls == uncompiled, stoker.stats()
+        calibrating.send_signal(signal.SIGCONT)
+    assert not calibrating.returncode and stoker.stats().eager_calls == uncompiled, stoker.stats()
 
 
 def peaks(rows: list[Row], device: str) -> Iterator[int]:
@@ -159,7 +170,7 @@ def plain_seconds(trace: Any, device: Device) -> float:
     )
 
 
-def report(rows: list[Row], hardware: str | None) -> None:
+def report(title: str, rows: list[Row], hardware: str | None) -> None:
     lines, errors = [], {}
     for row in rows:
         found = stoker.predict(row.subject, row.args, hardware=hardware, compiled=row.compiled)
@@ -190,7 +201,7 @@ def report(rows: list[Row], hardware: str | None) -> None:
         if row.model == "ResNet-50":
             once = functools.partial(estimate.estimate, trace, device, row.compiled)
             errors[mode]["cost"] = [statistics.median(timeit.repeat(once, number=1, repeat=9))]
-    table(f"Predictions for {found.hardware}", lines)
+    table(f"{title}: {found.hardware}", lines)
     summary = [
         {"": mode}
         | {name: f"{statistics.mean(e):.1%}" for name, e in each.items() if name != "cost"}
@@ -205,15 +216,22 @@ def main(device: str, *others: str) -> None:
     make_native(rows := rows_for("cpu" if device == "memory" else device))
     if device == "memory":
         return print(json.dumps(list(peaks(rows, "cpu"))))
-    seconds = 45 if device == "cpu" else 5
-    measure(rows, device, seconds)
-    began = time.monotonic()
-    subprocess.run([sys.executable, "-m", "stoker", "calibrate", "--device", device], check=True)
-    print(f"Calibrating took {time.monotonic() - began:.0f} s")
-    measure(rows, device, seconds)
-    measure_memory(rows, device)
-    for hardware in (None, *others):
-        report(rows, hardware)
+    calibrate = [sys.executable, "-m", "stoker", "calibrate", "--device", device]
+    with tempfile.TemporaryDirectory() as folder:
+        began, earlier = time.monotonic(), f"{folder}/earlier.json"
+        subprocess.run([*calibrate, "--output", earlier], check=True)
+        print(f"Calibrating took {time.monotonic() - began:.0f} s")
+        # Twice the default, since it is stopped for half of the time.
+        with subprocess.Popen([*calibrate, "--seconds", "200"]) as calibrating:
+            try:
+                measure(rows, device, calibrating)
+            finally:
+                calibrating.kill()
+        measure_memory(rows, device)
+        report("Calibrated in turns with the models", rows, None)
+        report("Calibrated beforehand", rows, earlier)
+    for hardware in others:
+        report(hardware, rows, hardware)
 
 
 if __name__ == "__main__":

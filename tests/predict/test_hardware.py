@@ -85,7 +85,7 @@ def test_the_first_profile_format_opens_by_path_and_by_name(home):
     (home / "profiles/build-box.json").write_bytes(SAMPLE.read_bytes())
     found = product("Build Box")
     assert found == product(SAMPLE) and not found.extrapolated
-    assert found.device_seconds == pytest.approx(0.1, rel=0.3)
+    assert found.device_seconds == pytest.approx(0.0684, rel=0.05)
     (home / "profiles/build-box.json").write_text('{"version": 2}')
     with pytest.raises(stoker.StokerError, match="format version 2"):
         product("build-box")

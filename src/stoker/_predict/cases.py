@@ -52,7 +52,7 @@ def graph_of(cases: Sequence[Call], dtype: str) -> Graph:
     outputs = tuple(lowered(at, case) for at, case in enumerate(cases))
     specs = tuple(_spec(given, Sym(at), dtype) for at, given in inputs)
     body = Block(len(inputs), tuple(nodes), outputs)
-    lowers: tuple[Lower, ...] = (0,) * len(cases)
+    lowers = tuple[Lower, ...](0 for _ in cases)
     return Graph(codec.VERSION, "float32", lowers, specs, body, (None,) * len(cases))
 
 
