@@ -297,6 +297,7 @@ def test_inside_a_web_server(tmp_path, flags, workers):
             native.add(pid)
 
     def all_native():
+        assert web.poll() is None
         list(pool.map(request, range(2, 10)))
         time.sleep(0.2)
         return len(native) == workers

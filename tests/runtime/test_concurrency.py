@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from support import native, only_native_calls, run_script
 
@@ -108,3 +109,20 @@ def test_forks_before_and_after_the_swap_and_dataloader_workers():
         print(json.dumps(seen))
     """
     assert run_script(source) == [1] * 5
+
+
+@pytest.mark.slow
+def test_the_first_call_of_a_process_is_as_accurate_as_the_next():
+    """On an Intel CPU, torch alone fails about one child in 70."""
+    script = """
+        import os, torch, stoker
+        net = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh())
+        run, unequal = stoker.compile(net, options={"policy": "off"}), 0
+        for _ in range(300):
+            if not os.fork():
+                x = torch.randn(600, 64)
+                os._exit(not torch.equal(run(x), net(x)))
+            unequal += bool(os.wait()[1])
+        print(unequal)
+    """
+    assert run_script(script) == 0

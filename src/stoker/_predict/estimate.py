@@ -83,4 +83,4 @@ def _unknown(plan: kernels.Plan, ops: Sequence[OpPrediction]) -> list[str]:
         return []
     share = sum(op.seconds for op in unknown) / sum(op.seconds for op in ops)
     names = ", ".join(sorted({op.name for op in unknown}))
-    return [f"Only the bytes are known of {names}. They count for {share:.1%}, which is a least."]
+    return [f"Only the bytes are known of {names}. They count for {share:.1%}, and may take more."]

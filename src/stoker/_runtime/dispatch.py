@@ -10,7 +10,7 @@ import torch
 from stoker._errors import StokerError, describe
 from stoker._graph import codec, model
 from stoker._graph.model import Graph, Tensor
-from stoker._runtime import forking, verify
+from stoker._runtime import forking, mkl, verify
 from stoker._runtime.frozen import NotPrepared
 from stoker._runtime.slot import Slot, Symbols
 from stoker._settings import Settings
@@ -75,6 +75,7 @@ class Dispatcher:
 
     def bind(self, args: list[Any]) -> Slot:
         forking.install()
+        mkl.settle()
         gpu = ""
         if model.device_of(self.graph) == "cuda":
             device = next((a.device for a in args if torch.is_tensor(a) and a.is_cuda), None)

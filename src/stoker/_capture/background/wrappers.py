@@ -12,6 +12,7 @@ import torch
 from stoker import _settings
 from stoker._capture.background.router import Router
 from stoker._errors import SettingError
+from stoker._runtime import mkl
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
@@ -28,6 +29,7 @@ def wrap(model: Any, arguments: dict[str, Any]) -> Any:
         )
     if arguments.get("disable"):
         return model
+    mkl.settle()
     model = getattr(type(model), "_stoker_original", lambda _: model)(model)
     if isinstance(model, torch.nn.Module):
         return _wrap_module(model, arguments)
