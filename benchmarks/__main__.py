@@ -152,7 +152,7 @@ def targets(lab: Lab, options: argparse.Namespace) -> None:
 def overhead(lab: Lab, options: argparse.Namespace) -> None:
     """What a call costs, and how the client's work grows with the graph."""
     table("Two operators on 8 elements, in microseconds", [_quartiles(lab.probe("overhead"))])
-    small, large = (lab.probe("scaling", layers) for layers in (12, 120))
+    small, large = lab.probe("scaling", 12, 120)
     row = {n: f"{small[n]:.2f}, {large[n]:.2f}, {large[n] / small[n]:.1f}x" for n in small}
     table("12 and 120 layers, in milliseconds", [row])
 

@@ -179,8 +179,18 @@ def overhead() -> dict[str, list[float]]:
 
 
 @torch.no_grad()
-def scaling(layers: int) -> dict[str, float]:
-    """The least milliseconds that the client spends on each step for a graph of this depth."""
+def scaling(*depths: int) -> list[dict[str, float]]:
+    """The least milliseconds that the client spends on each step, for graphs that take turns."""
+    graphs = [_client_steps(layers) for layers in depths]
+    best = [dict.fromkeys(steps, float("inf")) for steps in graphs]
+    for _ in range(20):
+        for steps, least in zip(graphs, best):
+            for name, step in steps.items():
+                least[name] = min(least[name], min(timeit.repeat(step, number=1, repeat=3)) * 1000)
+    return best
+
+
+def _client_steps(layers: int) -> dict[str, Callable[[], Any]]:
     from torch._dynamo.backends.common import aot_autograd
 
     from stoker import _settings, _targets
@@ -194,6 +204,7 @@ def scaling(layers: int) -> dict[str, float]:
         return traced.append((module, run)) or run
 
     traced: list[Any] = []
+    torch._dynamo.reset()
     workload = models.plain(layers)
     workload.compiled(functools.partial(torch.compile, backend=aot_autograd(fw_compiler=measure)))()
     [(module, run)] = traced
@@ -204,13 +215,10 @@ def scaling(layers: int) -> dict[str, float]:
         blobs = {name: run.slot.store.get(blob) for name, blob in variant.blobs.items()}
         _targets.load("inductor", run.graph, blobs)(())
 
-    steps = {
+    return {
         "encode": lambda: encode(module),
         "key": lambda: key.local_parts(codec.pack(run.graph), "inductor", {}).key,
         "load": load_anew,
-    }
-    return {
-        name: min(timeit.repeat(step, number=1, repeat=15)) * 1000 for name, step in steps.items()
     }
 
 
@@ -248,9 +256,10 @@ def save(name: str, path: str) -> dict[str, float]:
 
     workload = models.load(name)
     began = clock()
-    expected = workload.model(*workload.args)
+    workload.model(*workload.args)
     first = clock() - began
-    torch.save((workload.args, expected), f"{path}.call")
+    # The first call can be inexact, for the reason in stoker/_runtime/mkl.py.
+    torch.save((workload.args, workload.model(*workload.args)), f"{path}.call")
     bundle = stoker.export(workload.model, workload.args)
     state = [tensor.untyped_storage() for tensor in workload.model.state_dict().values()]
     weights = sum({storage.data_ptr(): storage.nbytes() for storage in state}.values())
