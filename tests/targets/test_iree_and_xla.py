@@ -203,6 +203,29 @@ def test_the_packed_lstm_is_a_loop(target, tmp_path):
 
 
 @torch.no_grad()
+@pytest.mark.parametrize(
+    ("kind", "ways"),
+    [
+        (nn.LSTM, 1),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in ((nn.GRU, 1), (nn.RNN, 2))),
+    ],
+)
+def test_a_loop_keeps_each_step_of_the_state_that_it_carries(target, kind, ways):
+    layer = kind(3, 4, bidirectional=ways == 2)
+
+    def steps(x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+        return nn.utils.rnn.pad_packed_sequence(layer(packed)[0])[0], x.cumsum(0), x.cumsum(1)
+
+    run = native(steps)
+    # The second call makes the batch symbolic, while the time stays fixed.
+    for lengths in ([4, 2, 5], [3, 5]):
+        args = torch.randn(5, len(lengths), 3), torch.tensor(lengths)
+        with only_native_calls():
+            torch.testing.assert_close(run(*args), steps(*args))
+
+
+@torch.no_grad()
 def test_under_stoker_compile_from_many_threads(target):
     model = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
     run, inputs = stoker.compile(model, options=SYNC), list(torch.randn(12, 2, 5, 16))

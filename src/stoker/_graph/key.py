@@ -9,7 +9,7 @@ from stoker._graph import codec, platform
 from stoker._graph.options import Value
 
 # Raise this when the same graph would give other native code, or code that loads differently.
-CODEGEN = 1
+CODEGEN = 2
 
 
 def digest(data: bytes) -> str:

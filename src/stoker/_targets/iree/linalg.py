@@ -183,8 +183,11 @@ class Printer(primitives.Printer):
             )
 
         # IREE copies work that has no operand to each of its users, and can lose track of it.
-        kept = f"util.optimization_barrier {self.generic(out, [], body)} : {self.type(out)}"
-        return self._tied(self.define(kept), out)
+        return self._opaque(self.generic(out, [], body), out)
+
+    def _opaque(self, name: str, value: Value) -> str:
+        hidden = self.define(f"util.optimization_barrier {name} : {self.type(value)}")
+        return self._tied(hidden, value)
 
     def _map(self, out: Value, *operands: Value, function: str) -> str:
         def body(*elements: str) -> str:
@@ -332,8 +335,10 @@ class Printer(primitives.Printer):
     def _loop(self, _: Value, *first: Value, count: Any, backwards: bool, **parts: Any) -> str:
         zero, one, end = self.index(0), self.index(1), self.index(count)
         name, turn, types = self.fresh(), self.fresh(), commas(map(self.type, first))
+        # IREE mixes up carried values that it has placed in one buffer, so each is hidden from it.
         pairs = commas(
-            f"{self.name(a)} = {self._own_copy(b)}" for a, b in zip(parts["carried"], first)
+            f"{self.name(a)} = {self._opaque(self._own_copy(b), b)}"
+            for a, b in zip(parts["carried"], first)
         )
         self.lines.append(
             f"  {name}:{len(first)} = scf.for {turn} = {zero} to {end} step {one}"
@@ -346,7 +351,8 @@ class Printer(primitives.Printer):
         for value in parts["carried"]:
             self._names[value] = self._tied(self.name(value), value)
         self.block(parts["body"])
-        self.lines.append(f"  scf.yield {commas(map(self.name, parts['last']))} : {types}\n  }}")
+        yielded = commas(self._opaque(self.name(value), value) for value in parts["last"])
+        self.lines.append(f"  scf.yield {yielded} : {types}\n  }}")
         return name
 
     def _result(self, out: Value, loop: Value, place: int) -> str:
@@ -371,9 +377,9 @@ class Printer(primitives.Printer):
 
     def _update(self, out: Value, x: Value, row: Value, index: Value) -> str:
         where, kinds = self._one_row(row, index), f"{self.type(row)} into {self.type(out)}"
-        return self.define(
-            f"tensor.insert_slice {self.name(row)} into {self.name(x)}{where} : {kinds}"
-        )
+        # Or IREE computes the row inside x, though the loop may carry it by itself too.
+        apart = self._opaque(self.name(row), row)
+        return self.define(f"tensor.insert_slice {apart} into {self.name(x)}{where} : {kinds}")
 
 
 def _element(dtype: str) -> str:
