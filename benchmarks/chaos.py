@@ -23,7 +23,7 @@ import stoker
 from benchmarks import load
 from benchmarks.harness import table
 from deploy.local import Cluster
-from stoker._graph import protocol
+from stoker._protocol import messages
 from stoker._worker.broker import Broker
 
 _PATIENCE = 240
@@ -93,7 +93,7 @@ class Lab:
         left = [load.request_for(next(self.factors)) for _ in range(4)]
         call = load.Caller(self.urls[0], self.cluster.token)
         for request in left:
-            asyncio.run(call("/v1/builds", protocol.encode_request(request)))
+            asyncio.run(call("/v1/builds", messages.encode_request(request)))
         remark = fault()
         until(lambda: stoker.wait(1) and not self.broker.active())
         lost = sum(not self.store.joinpath("keys", request.parts.key).exists() for request in left)
@@ -178,7 +178,7 @@ class Lab:
 async def stampede(urls: list[str], token: str, clients: int = 200) -> dict[str, str]:
     """Each posts the job, waits for it and fetches the artifact."""
     request = load.request_for(random.random())
-    calls, body = [load.Caller(url, token) for url in urls], protocol.encode_request(request)
+    calls, body = [load.Caller(url, token) for url in urls], messages.encode_request(request)
 
     async def client(call: load.Caller) -> str:
         status = json.loads(await call("/v1/builds", body))

@@ -19,8 +19,9 @@ import uvloop
 
 from benchmarks.harness import table
 from deploy.local import Cluster, free_ports
-from stoker._graph import codec, key, platform, protocol
+from stoker._graph import codec
 from stoker._graph.model import Block, Graph, Node, Ref, Tensor
+from stoker._protocol import key, messages, platform
 from stoker._store import Store, open_store
 
 _BARE = """
@@ -38,17 +39,17 @@ uvicorn.run(app, port=int(sys.argv[1]), log_level="error", access_log=False, bac
 _WAITERS, _RATE, _SECONDS, _ARTIFACT_BYTES = 1000, 1000, 10, 200_000
 
 
-def request_for(factor: float) -> protocol.BuildRequest:
+def request_for(factor: float) -> messages.BuildRequest:
     body = Block(1, (Node("aten.mul.Tensor", (Ref(0), factor)),), (Ref(1),))
     data = codec.pack(
         Graph(codec.VERSION, "float32", (), (Tensor("float32", (8,), (1,)),), body, (None,))
     )
-    return protocol.BuildRequest(
+    return messages.BuildRequest(
         key.local_parts(data, "inductor", {}), data, (), platform.host_platforms()[0]
     )
 
 
-def fill(store: Store, count: int, size: int = 8) -> list[protocol.Variant]:
+def fill(store: Store, count: int, size: int = 8) -> list[messages.Variant]:
     """Records of the usual shape, each with an artifact of its own."""
     manifest, variants = store.put(b"manifest"), []
     for number in range(count):
@@ -56,7 +57,7 @@ def fill(store: Store, count: int, size: int = 8) -> list[protocol.Variant]:
         blobs = {"library": store.put(os.urandom(size)), "manifest": manifest}
         notes = dict.fromkeys(("cpp", "graph", "log"), manifest)
         variants.append(
-            protocol.Variant(parts, "x86-64-v3", ("GLIBC_2.34",), (), blobs, notes, 9.0)
+            messages.Variant(parts, "x86-64-v3", ("GLIBC_2.34",), (), blobs, notes, 9.0)
         )
         store.add(variants[-1])
     return variants
@@ -134,7 +135,7 @@ async def row(
 async def waiting(call: Caller, factor: float):
     """Clients in long polls for a job whose worker never finishes it."""
     request = request_for(factor)
-    await call("/v1/builds", protocol.encode_request(request))
+    await call("/v1/builds", messages.encode_request(request))
 
     async def wait(first: int) -> None:
         for seconds in (first, *[20] * 100):
@@ -163,7 +164,7 @@ def bare_route() -> Iterator[Caller]:
             process.terminate()
 
 
-def lookups(variants: list[protocol.Variant]) -> Callable[[], str]:
+def lookups(variants: list[messages.Variant]) -> Callable[[], str]:
     paths = [f"/v1/keys/{variant.parts.key}" for variant in variants]
     return lambda: random.choice(paths)
 

@@ -196,7 +196,8 @@ def _client_steps(layers: int) -> dict[str, Callable[[], Any]]:
     from stoker import _settings, _targets
     from stoker._capture.backend import dispatcher
     from stoker._fx.encode import encode
-    from stoker._graph import codec, key
+    from stoker._graph import codec
+    from stoker._protocol import key
     from stoker._targets.inductor import load
 
     def measure(module: Any, _: Any) -> Any:

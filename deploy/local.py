@@ -18,7 +18,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from stoker._graph.signing import Signer
+from stoker._protocol.signing import Signer
 
 # Where scripts/setup-tools installs.
 TOOLS = Path(__file__).parents[1] / ".venv/tools/bin"

@@ -15,9 +15,10 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import stoker
 from deploy.local import free_ports
-from stoker._graph import codec, key, platform, protocol
+from stoker._graph import codec
 from stoker._graph.expr import Apply, Sym
 from stoker._graph.model import Block, Graph, Node, Ref, Tensor
+from stoker._protocol import key, messages, platform
 from stoker._runtime.registry import registry
 from stoker._runtime.slot import Slot
 
@@ -52,7 +53,7 @@ class Server:
 
 
 def post(http, request):
-    body = request if isinstance(request, bytes) else protocol.encode_request(request)
+    body = request if isinstance(request, bytes) else messages.encode_request(request)
     return http.post("/v1/builds", content=body)
 
 
@@ -80,7 +81,7 @@ def stored_variant(store, data):
     parts = key.local_parts(data, "inductor", {})
     guards = (Apply("le", (Sym(0), 4096)),)
     blobs = {"library": store.put(data)}
-    store.add(variant := protocol.Variant(parts, "x86-64-v3", (), guards, blobs, {}, 1.0))
+    store.add(variant := messages.Variant(parts, "x86-64-v3", (), guards, blobs, {}, 1.0))
     return variant
 
 
@@ -202,7 +203,7 @@ def graph_of(*nodes):
 def request_for(graph, hints=()):
     data = graph if isinstance(graph, bytes) else codec.pack(graph)
     parts = key.local_parts(data, "inductor", {})
-    return protocol.BuildRequest(parts, data, hints, platform.host_platforms()[0])
+    return messages.BuildRequest(parts, data, hints, platform.host_platforms()[0])
 
 
 class Tagger(torch.nn.Module):

@@ -17,7 +17,7 @@ from support import (
 from torch import nn
 
 import stoker
-from stoker._graph import platform
+from stoker._protocol import platform
 from stoker._store import Store
 
 SCRIPT = """

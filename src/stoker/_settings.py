@@ -11,9 +11,9 @@ import platformdirs
 
 from stoker import _log
 from stoker._errors import SettingError
-from stoker._graph import options as build_options
-from stoker._graph import signing
-from stoker._graph.platform import PLATFORMS
+from stoker._protocol import options as build_options
+from stoker._protocol import signing
+from stoker._protocol.platform import PLATFORMS
 from stoker._units import parse_size
 
 POLICIES = ("async", "sync", "offline", "off")

@@ -11,7 +11,7 @@ from torch import nn
 from torch.export import Dim
 
 import stoker
-from stoker._graph import platform
+from stoker._protocol import platform
 
 SAMPLES = Path(__file__).with_name("samples")
 

@@ -11,7 +11,7 @@ from support import Server, forget, free_port, native, only_native_calls, run_sc
 
 import stoker
 from stoker._client import http
-from stoker._graph import platform
+from stoker._protocol import platform
 
 X = torch.linspace(-1, 1, 20)
 

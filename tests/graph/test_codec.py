@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from support import graph_of
 
 from stoker._errors import FormatError, TooLargeError
-from stoker._graph import codec, expr, key, ops, protocol
+from stoker._graph import codec, expr, ops
 from stoker._graph.expr import Apply, Sym
 from stoker._graph.model import Block, Complex, Enum, Graph, Int, Node, Op, Ref, Tensor
+from stoker._protocol import key, messages
 
 sizes = st.recursive(
     st.integers(0, 2**40) | st.builds(Sym, st.integers(0, 1)),
@@ -162,6 +163,6 @@ def test_a_guard_that_cannot_be_evaluated_does_not_hold():
 
 @given(st.binary(max_size=200))
 def test_compression_round_trips_and_stops_at_its_limit(data):
-    assert protocol.decompress(protocol.compress(data), len(data)) == data
+    assert messages.decompress(messages.compress(data), len(data)) == data
     with pytest.raises(TooLargeError):
-        protocol.decompress(protocol.compress(data + b"x"), len(data))
+        messages.decompress(messages.compress(data + b"x"), len(data))

@@ -17,8 +17,9 @@ from support import (
     scaling,
 )
 
-from stoker._graph import codec, key, protocol
+from stoker._graph import codec
 from stoker._graph.model import Node, Ref, Tensor
+from stoker._protocol import key, messages
 
 GOOD = request_for(graph_of())
 
@@ -40,9 +41,9 @@ def test_a_build_is_then_found_by_its_key(server):
     [
         (b"", 400, "malformed"),
         (b"\x80\x04not zstd", 400, "zstd"),
-        (protocol.compress(b"\x91" * 100_000), 400, "malformed"),
-        (bytes(protocol.MAX_BODY + 1), 413, "larger than"),
-        (protocol.compress(bytes(2 * codec.MAX_BYTES), 1), 413, "decompressed"),
+        (messages.compress(b"\x91" * 100_000), 400, "malformed"),
+        (bytes(messages.MAX_BODY + 1), 413, "larger than"),
+        (messages.compress(bytes(2 * codec.MAX_BYTES), 1), 413, "decompressed"),
         (request_for(graph_of(Node("aten.from_file.default", ("x",)))), 400, "from_file"),
         (request_for(b"\x81\xa1a" * 100_000), 400, "nested"),
         (request_for(replace(graph_of(), inputs=(Tensor("bool", (-1,), (1,)),))), 400, "negative"),

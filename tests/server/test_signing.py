@@ -14,7 +14,7 @@ from support import Server, cli, forget, native, only_native_calls, stored_varia
 import stoker
 from deploy.local import write_signing_key
 from stoker._bundle import file
-from stoker._graph import protocol, signing
+from stoker._protocol import messages, signing
 from stoker._store import Store
 
 X = torch.linspace(-1, 1, 6)
@@ -103,10 +103,10 @@ def test_any_change_to_a_record_breaks_its_signature(signed, home, data):
     variant = signing.Signer(signed.home / "signing.pem").sign(
         stored_variant(Store(home, 10**9), b"x")
     )
-    record = bytearray(protocol.to_json(variant))
+    record = bytearray(messages.to_json(variant))
     record[data.draw(st.integers(0, len(record) - 1))] = data.draw(st.integers(32, 126))
     try:
-        changed = protocol.from_json(bytes(record), protocol.Variant)
+        changed = messages.from_json(bytes(record), messages.Variant)
     except stoker.StokerError:
         return
     if signing.is_trusted(changed, [signed.public_key]):

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from stoker._graph import model as graphs
-from stoker._graph import platform
+from stoker._protocol import platform
 from stoker._runtime.registry import registry
 from stoker._targets.inductor import kernels, passes, toolchain, tuning
 from stoker._targets.inductor.kernels import Layout

@@ -7,7 +7,7 @@ from support import assert_native_equals_eager, assert_same_story, native, only_
 from torch.fx.experimental import _config as shapes_config
 
 import stoker
-from stoker._graph import options
+from stoker._protocol import options
 
 
 def test_ints_that_no_tensor_gives():

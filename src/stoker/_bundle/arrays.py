@@ -12,9 +12,10 @@ from stoker import _targets
 from stoker._bundle import file, trees
 from stoker._bundle.rules import Rules
 from stoker._errors import BundleError, InputError
-from stoker._graph import codec, key, platform, protocol, signing
+from stoker._graph import codec
 from stoker._graph.expr import evaluate
 from stoker._graph.model import Graph, Tensor
+from stoker._protocol import key, messages, platform, signing
 from stoker._targets.mlir.plan import ALIGNMENT, Output, Plan
 
 
@@ -55,7 +56,7 @@ class ArrayRunner:
         trees.bind(self.manifest, args, kwargs, inputs)
         symbols = self.rules.symbols(inputs, numpy.ndarray)
         self.rules.check_separate(inputs, numpy.may_share_memory)
-        found = protocol.matching(self._variants, platform.host_platforms(), symbols)
+        found = messages.matching(self._variants, platform.host_platforms(), symbols)
         if not found:
             raise InputError(f"{self.manifest.name} has no native code for these sizes")
         plan, execute = self._programs[id(found[0])]

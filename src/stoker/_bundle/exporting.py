@@ -14,8 +14,9 @@ from stoker._bundle.runner import Runner
 from stoker._client.fetch import Fetch
 from stoker._client.http import Client
 from stoker._errors import BuildError, CorruptError, StokerError, UnreachableError, UnsupportedError
-from stoker._graph import codec, expr, key, platform, protocol, signing
-from stoker._graph.protocol import BuildRequest, Variant
+from stoker._graph import codec, expr
+from stoker._protocol import key, messages, platform, signing
+from stoker._protocol.messages import BuildRequest, Variant
 from stoker._runtime.registry import registry
 from stoker._runtime.slot import keep, store_of
 from stoker._settings import Settings
@@ -46,7 +47,7 @@ def export(
     variants: list[Variant] = []
     for level in () if settings.policy == "off" else levels:
         for hints in _telling_sizes(traced.manifest, traced.hints):
-            if protocol.matching(variants, [level], hints):
+            if messages.matching(variants, [level], hints):
                 continue
             variant, blobs = _obtain(BuildRequest(parts, encoded, hints, level), settings)
             notes = _code_of(variant, settings)
@@ -57,7 +58,7 @@ def export(
             listed = variant.notes if variant.signature else {n: variant.notes[n] for n in notes}
             variants.append(msgspec.structs.replace(variant, notes=listed))
     manifest = msgspec.structs.replace(traced.manifest, variants=tuple(variants))
-    code = {name: memoryview(protocol.compress(data)) for name, data in entries.items()}
+    code = {name: memoryview(messages.compress(data)) for name, data in entries.items()}
     return Bundle(Runner(manifest, traced.graph, code, traced.weights, settings))
 
 
@@ -93,7 +94,7 @@ def _code_of(variant: Variant, settings: Settings) -> dict[str, bytes]:
 def _obtain(request: BuildRequest, settings: Settings) -> tuple[Variant, dict[str, bytes]]:
     store, levels = store_of(settings), [request.platform]
     stored = signing.trusted(store.variants(request.parts.key), settings.public_keys)
-    for variant in protocol.matching(stored, levels, request.hints):
+    for variant in messages.matching(stored, levels, request.hints):
         try:
             blobs = variant.read(store.get)
         except CorruptError:

@@ -18,8 +18,8 @@ import xxhash
 
 from stoker._bundle.manifest import Count, Manifest, View
 from stoker._errors import BundleError, FormatError
-from stoker._graph import protocol
 from stoker._paths import atomic_file
+from stoker._protocol import messages
 
 VERSION = 1
 MAX_HEADER = 64 << 20
@@ -69,7 +69,7 @@ def blob_name(digest: str) -> str:
 def blob(entries: Mapping[str, memoryview], digest: str) -> bytes:
     if blob_name(digest) not in entries:
         raise BundleError(f"the bundle lacks the blob {digest[:12]}")
-    return protocol.decompress(bytes(entries[blob_name(digest)]), protocol.MAX_BLOB)
+    return messages.decompress(bytes(entries[blob_name(digest)]), messages.MAX_BLOB)
 
 
 def write(path: Path, contents: Contents) -> None:
@@ -85,7 +85,7 @@ def write(path: Path, contents: Contents) -> None:
 
 
 def _parts(contents: Contents) -> Iterator[bytes | memoryview]:
-    metadata = protocol.to_json(_Metadata(VERSION, contents.manifest, contents.views))
+    metadata = messages.to_json(_Metadata(VERSION, contents.manifest, contents.views))
     # One key, since readers give several in any order.
     header: dict[str, Any] = {"__metadata__": {"stoker": metadata.decode()}}
     parts: list[bytes | memoryview] = []

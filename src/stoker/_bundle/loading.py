@@ -7,7 +7,8 @@ from stoker import _settings
 from stoker._bundle import file
 from stoker._bundle.bundle import Bundle
 from stoker._errors import BundleError, FormatError
-from stoker._graph import codec, platform, protocol
+from stoker._graph import codec
+from stoker._protocol import messages, platform
 
 
 def load(path: Path, options: Mapping[str, object] | None) -> Bundle:
@@ -19,7 +20,7 @@ def load(path: Path, options: Mapping[str, object] | None) -> Bundle:
     blobs += [name for name in notes if file.blob_name(name) in contents.entries]
     try:
         code = {name: contents.entries[name] for name in (file.GRAPH, *map(file.blob_name, blobs))}
-        graph = codec.decode(protocol.decompress(bytes(code[file.GRAPH]), codec.MAX_BYTES))
+        graph = codec.decode(messages.decompress(bytes(code[file.GRAPH]), codec.MAX_BYTES))
         if missing := {*filter(None, manifest.weights), *manifest.state} - contents.views.keys():
             raise KeyError(min(missing))
         if not platform.torch_build():

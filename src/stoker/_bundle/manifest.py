@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 
 from stoker._graph.expr import Expr
 from stoker._graph.model import Tensor
-from stoker._graph.options import Value
-from stoker._graph.protocol import Variant
+from stoker._protocol.messages import Variant
+from stoker._protocol.options import Value
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 

@@ -13,10 +13,11 @@ from stoker._bundle.manifest import Manifest
 from stoker._bundle.rules import Rules
 from stoker._errors import BundleError, InputError, UnsupportedError
 from stoker._fx import interpret, names
-from stoker._graph import model, ops, platform
+from stoker._graph import model, ops
 from stoker._graph.expr import evaluate, evaluate_all
 from stoker._graph.model import Graph, Op, Tensor
 from stoker._log import warn_once
+from stoker._protocol import platform
 from stoker._runtime import overlap
 from stoker._runtime.dispatch import Dispatcher
 from stoker._runtime.registry import registry

@@ -9,7 +9,7 @@ from torch import fx
 from stoker import _settings
 from stoker._errors import describe
 from stoker._fx.encode import encode
-from stoker._graph import platform
+from stoker._protocol import platform
 from stoker._runtime.dispatch import Dispatcher
 from stoker._runtime.registry import registry
 from stoker._settings import Settings

@@ -10,7 +10,7 @@ import msgspec
 from stoker import _settings, _targets
 from stoker._client.http import Client
 from stoker._errors import BuildError, SettingError, StokerError
-from stoker._graph import platform
+from stoker._protocol import platform
 from stoker._settings import Settings
 
 _LOW_DISK = 200_000_000

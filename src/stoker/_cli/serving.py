@@ -11,7 +11,7 @@ import typer
 from stoker import _log, _settings
 from stoker._cli.options import Place
 from stoker._errors import SettingError, StokerError, needs_extra
-from stoker._graph import platform, signing
+from stoker._protocol import platform, signing
 from stoker._store import Store, open_store
 from stoker._units import parse_size
 

@@ -9,9 +9,10 @@ import msgspec
 
 from stoker._cli.subjects import Subject
 from stoker._errors import SettingError, StokerError
-from stoker._graph import codec, expr, model, protocol, text
-from stoker._graph.protocol import BuildRequest, Variant
+from stoker._graph import codec, expr, model, text
 from stoker._paths import write_atomically
+from stoker._protocol import messages
+from stoker._protocol.messages import BuildRequest, Variant
 
 # The ATen graph, and then the notes that targets keep.
 STAGES = ("aten", "cpp", "mlir", "stablehlo", "hlo")
@@ -38,7 +39,7 @@ def report(subject: Subject) -> dict[str, Any]:
             for variant in subject.variants
         ],
         "sent": {
-            "bytes": sent and len(protocol.encode_request(sent)),
+            "bytes": sent and len(messages.encode_request(sent)),
             "platform": sent and sent.platform,
             "sizes": sent and dict(zip(names, sent.hints)),
             "nodes": sum(1 for _ in model.walk(graph.body)),

@@ -10,8 +10,9 @@ from stoker._bundle import file
 from stoker._bundle.manifest import Manifest
 from stoker._client.http import Client
 from stoker._errors import CorruptError, SettingError, StokerError, UnreachableError
-from stoker._graph import codec, key, protocol
-from stoker._graph.protocol import BuildRequest, Variant
+from stoker._graph import codec
+from stoker._protocol import key, messages
+from stoker._protocol.messages import BuildRequest, Variant
 from stoker._settings import Settings
 from stoker._store import Store
 
@@ -68,7 +69,7 @@ def _bundle(path: Path) -> Subject:
     manifest, entries = contents.manifest, contents.entries
     if file.GRAPH not in entries:
         raise CorruptError(f"{path} has no graph")
-    graph = protocol.decompress(bytes(entries[file.GRAPH]), codec.MAX_BYTES)
+    graph = messages.decompress(bytes(entries[file.GRAPH]), codec.MAX_BYTES)
     variants = list(manifest.variants)
     parts = (
         variants[0].parts if variants else key.local_parts(graph, manifest.target, manifest.options)

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from stoker._errors import UnreachableError
-from stoker._graph import key, platform
 from stoker._paths import runtime_dir, write_atomically
+from stoker._protocol import key, platform
 from stoker._settings import Settings
 
 _START_SECONDS = 30

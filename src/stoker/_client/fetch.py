@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from stoker._client.http import Client
 from stoker._errors import BuildError, UnreachableError
-from stoker._graph import protocol, signing
-from stoker._graph.protocol import BuildRequest, Variant
+from stoker._protocol import messages, signing
+from stoker._protocol.messages import BuildRequest, Variant
 
 _FIRST_POLL, _LONGEST_POLL = 2, 20
 
@@ -25,10 +25,10 @@ class Fetch:
 
     def run(self) -> tuple[Variant, dict[str, bytes]]:
         key, public_keys = self.request.parts.key, self.client.settings.public_keys
-        found = protocol.matching(self.client.lookup(key), self.platforms, self.request.hints)
+        found = messages.matching(self.client.lookup(key), self.platforms, self.request.hints)
         found = signing.trusted(found, public_keys)
         variant = found[0] if found else self._build()
-        if variant.parts.key != key or not protocol.matching(
+        if variant.parts.key != key or not messages.matching(
             [variant], self.platforms, self.request.hints
         ):
             raise UnreachableError(f"{self.client.name} answered with another graph's artifact")
@@ -39,9 +39,9 @@ class Fetch:
         return variant, blobs
 
     def _build(self) -> Variant:
-        body = protocol.encode_request(self.request)
-        if len(body) > protocol.MAX_BODY:
-            raise BuildError(f"the graph is larger than {protocol.MAX_BODY} bytes, compressed")
+        body = messages.encode_request(self.request)
+        if len(body) > messages.MAX_BODY:
+            raise BuildError(f"the graph is larger than {messages.MAX_BODY} bytes, compressed")
         status = self.client.submit(body)
         self.count("bytes_sent", len(body))
         if not status.stored and not self.submitted:

@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 
 from stoker._client import embedded
 from stoker._errors import BuildError, CorruptError, FormatError, UnreachableError, describe
-from stoker._graph import protocol
-from stoker._graph.key import digest
-from stoker._graph.protocol import BuildStatus, Health, Lookup, Refusal, Variant
+from stoker._protocol import messages
+from stoker._protocol.key import digest
+from stoker._protocol.messages import BuildStatus, Health, Lookup, Refusal, Variant
 from stoker._settings import Settings
 
 TIMEOUT = 10
@@ -60,7 +60,7 @@ class Client:
 
     def _parse(self, data: bytes | None, kind: type[T]) -> T:
         try:
-            return protocol.from_json(data or b"", kind)
+            return messages.from_json(data or b"", kind)
         except FormatError:
             raise UnreachableError(f"{self.name} does not answer as a stoker server") from None
 
@@ -74,7 +74,7 @@ class Client:
             try:
                 connection.request(method, prefix + path, body, headers)
                 response = connection.getresponse()
-                status, data = response.status, response.read(protocol.MAX_BLOB)
+                status, data = response.status, response.read(messages.MAX_BLOB)
             finally:
                 connection.close()
         except (OSError, http.client.HTTPException) as error:
@@ -87,7 +87,7 @@ class Client:
             seconds = min(int(after[:9]), _LONGEST_RETRY_AFTER)
             _busy_until[self.settings.server] = time.monotonic() + seconds
         try:
-            cause = protocol.from_json(data, Refusal).error
+            cause = messages.from_json(data, Refusal).error
         except FormatError:
             cause = http.client.responses.get(status, "no reason given")
         final = status in (400, 413, 422)

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from stoker._errors import FormatError
-from stoker._graph.protocol import from_json
+from stoker._protocol.messages import from_json
 
 VERSION = 1
 Positive = Annotated[float, Meta(ge=1e-15, le=1e20)]

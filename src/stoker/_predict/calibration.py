@@ -15,12 +15,13 @@ from stoker import _settings, _targets
 from stoker._client.fetch import Fetch
 from stoker._client.http import Client
 from stoker._errors import StokerError, UnsupportedError
-from stoker._graph import codec, expr, key, platform
-from stoker._graph.protocol import BuildRequest
+from stoker._graph import codec, expr
 from stoker._hardware.device import Curve, Device
 from stoker._log import log
 from stoker._predict import cases, estimate, fitting, graphs, kernels, models, peaks, roofline
 from stoker._predict.stopwatch import Stopwatch, timed
+from stoker._protocol import key, platform
+from stoker._protocol.messages import BuildRequest
 
 # What the command is doing, and the share of it that is done.
 Progress = Callable[[str, float], None]

@@ -11,8 +11,9 @@ import torch
 
 from stoker._errors import describe
 from stoker._fx.interpret import Uncompiled
-from stoker._graph import codec, key, model
+from stoker._graph import codec, model
 from stoker._graph.model import Block, Graph, Tensor
+from stoker._protocol import key
 from stoker._runtime.registry import registry
 from stoker._targets import Artifact, Run
 

@@ -14,10 +14,11 @@ from stoker._client import embedded
 from stoker._client.fetch import Fetch
 from stoker._client.http import Client
 from stoker._errors import BuildError, CorruptError, StokerError, UnreachableError, describe
-from stoker._graph import codec, expr, key, platform, protocol, signing
+from stoker._graph import codec, expr
 from stoker._graph.model import Graph
-from stoker._graph.protocol import BuildRequest, Variant
 from stoker._log import log
+from stoker._protocol import key, messages, platform, signing
+from stoker._protocol.messages import BuildRequest, Variant
 from stoker._runtime import predictions
 from stoker._runtime.frozen import Frozen
 from stoker._runtime.registry import Entry, registry
@@ -186,7 +187,7 @@ class Slot(Entry):
         for fetch in list(self._wanted.values()):
             if self.settings.server is None and not fetch.submitted:
                 with contextlib.suppress(OSError, StokerError):
-                    body = protocol.encode_request(fetch.request)
+                    body = messages.encode_request(fetch.request)
                     embedded.leave_request(self.settings, fetch.request.job, body)
 
     def _from_loaded(self, symbols: Symbols) -> Run | None:
@@ -215,7 +216,7 @@ class Slot(Entry):
                 self._refused.add(symbols)
                 self.fail("the policy is offline, and the local store has no build of it")
             return run
-        others = [p for p in self.settings.platforms if not protocol.matching(stored, [p], symbols)]
+        others = [p for p in self.settings.platforms if not messages.matching(stored, [p], symbols)]
         for other in others if run else [None, *others]:
             platforms = platform.host_platforms() if other is None else (other,)
             self._wanted[symbols, other] = Fetch(
@@ -228,14 +229,14 @@ class Slot(Entry):
         return run
 
     def _from_store(self, stored: list[Variant], symbols: Symbols) -> Run | None:
-        for variant in protocol.matching(stored, platform.host_platforms(), symbols):
+        for variant in messages.matching(stored, platform.host_platforms(), symbols):
             if self.adopt(variant, self.store.get):
                 registry.count("local_hits")
                 return self._from_loaded(symbols)
         return None
 
     def _load(self, variant: Variant, blobs: Mapping[str, bytes]) -> Artifact:
-        if missing := protocol.missing_runtime(variant):
+        if missing := messages.missing_runtime(variant):
             raise BuildError(
                 f"the artifact needs {', '.join(missing)}, which this host lacks;"
                 " run the server on a system as old as its clients'"
@@ -291,7 +292,7 @@ class Slot(Entry):
             self._settle(symbols, other, refusal)
 
     def _obtain(self, fetch: Fetch, load: bool) -> None:
-        if protocol.matching([v for v, _ in self._loaded], fetch.platforms, fetch.request.hints):
+        if messages.matching([v for v, _ in self._loaded], fetch.platforms, fetch.request.hints):
             return
         variant, blobs = fetch.run()
         keep(self.settings, variant, blobs)

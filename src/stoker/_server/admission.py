@@ -1,13 +1,14 @@
 """Whether a build request is valid."""
 
 from stoker._errors import FormatError, SettingError
-from stoker._graph import codec, expr, key, model, options, protocol
+from stoker._graph import codec, expr, model
 from stoker._graph.model import Graph, Tensor
-from stoker._graph.protocol import BuildRequest
+from stoker._protocol import key, messages, options
+from stoker._protocol.messages import BuildRequest
 
 
 def admit(body: bytes) -> BuildRequest:
-    request = protocol.decode_request(body)
+    request = messages.decode_request(body)
     graph, parts = codec.decode(request.graph), request.parts
     if parts.target not in options.TARGETS:
         raise FormatError(f"unknown target {parts.target[:80]!r}")

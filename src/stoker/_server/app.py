@@ -13,8 +13,8 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from stoker._errors import BuildError, CorruptError, FormatError, TooLargeError, UnreachableError
-from stoker._graph import platform, protocol, signing
-from stoker._graph.protocol import BuildRequest, BuildStatus, Variant
+from stoker._protocol import messages, platform, signing
+from stoker._protocol.messages import BuildRequest, BuildStatus, Variant
 from stoker._server import metrics, openapi, page
 from stoker._server.access import Gate, Tokens
 from stoker._server.admission import admit
@@ -70,7 +70,7 @@ def create_app(jobs: Jobs, store: Store, tokens: Tokens) -> ASGIApp:
         now = await jobs.overview()
         first = next(iter(now.workers), None)
         return _json(
-            protocol.Health(
+            messages.Health(
                 pid=os.getpid(),
                 torch=first.torch if first else platform.torch_build(),
                 system=first.system if first else platform.system(),
@@ -138,12 +138,12 @@ async def submit(jobs: Jobs, store: Store, body: bytes) -> BuildStatus:
 def _stored(store: Store, request: BuildRequest, offers: list[Offer]) -> Variant | None:
     """Where workers sign, what they did not sign is built again, since clients would refuse it."""
     keys = {offer.public_key for offer in offers if offer.public_key}
-    fit = protocol.matching(store.variants(request.parts.key), [request.platform], request.hints)
+    fit = messages.matching(store.variants(request.parts.key), [request.platform], request.hints)
     return next(iter(signing.trusted(fit, keys)), None)
 
 
 def _json(value: object, status: int = 200) -> Response:
-    return Response(protocol.to_json(value), status, media_type="application/json")
+    return Response(messages.to_json(value), status, media_type="application/json")
 
 
 def _html(text: str) -> Response:
@@ -163,7 +163,7 @@ async def _refuse(_: Request, error: Exception) -> Response:
 
 def _digest_in(request: Request) -> str:
     name: str = request.path_params["digest"]
-    if not re.fullmatch(protocol.DIGEST, name):
+    if not re.fullmatch(messages.DIGEST, name):
         raise FormatError("a key, job or blob is named by 64 hexadecimal digits")
     return name
 
@@ -181,8 +181,8 @@ async def _body(request: Request) -> bytes:
         async with asyncio.timeout(_MAX_UPLOAD_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > protocol.MAX_BODY:
-                    raise TooLargeError(f"the body is larger than {protocol.MAX_BODY} bytes")
+                if len(body) > messages.MAX_BODY:
+                    raise TooLargeError(f"the body is larger than {messages.MAX_BODY} bytes")
     except TimeoutError:
         raise HTTPException(408, "the body took too long to arrive") from None
     return bytes(body)

@@ -8,8 +8,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from stoker._errors import BuildError, UnreachableError
-from stoker._graph.protocol import BuildRequest
 from stoker._log import event
+from stoker._protocol.messages import BuildRequest
 from stoker._server.jobs import Overview, wait
 from stoker._worker.broker import Broker
 from stoker._worker.record import Job, Offer, able

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from stoker._graph.protocol import BuildRequest
+from stoker._protocol.messages import BuildRequest
 from stoker._worker.builder import Builder
 from stoker._worker.record import RECENT, Job, Offer, QueueFullError, worker_name
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 from typing import NamedTuple
 
-from stoker._graph import protocol
+from stoker._protocol import messages
 from stoker._store import Store
 
 # A client that is given too few variants posts its job, which looks again.
@@ -31,7 +31,7 @@ class Lookups:
         if answer is None:
             hits, variants = self._hits, await asyncio.to_thread(self.store.variants, key)
             seconds = min((variant.seconds for variant in variants), default=None)
-            answer = Answer(protocol.to_json(protocol.Lookup(tuple(variants))), seconds)
+            answer = Answer(messages.to_json(messages.Lookup(tuple(variants))), seconds)
             if variants:
                 hits[key] = answer
         return answer

@@ -12,7 +12,7 @@ from prometheus_client.core import (
     Metric,
 )
 
-from stoker._graph import options, platform
+from stoker._protocol import options, platform
 from stoker._server.jobs import Overview
 from stoker._worker.record import BUCKETS, CAUSES
 

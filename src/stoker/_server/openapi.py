@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from stoker._graph import protocol
+from stoker._protocol import messages
 
 _REFUSALS = {
     400: "The request is malformed.",
@@ -26,7 +26,7 @@ _BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "b
 @functools.cache
 def document() -> dict[str, Any]:
     (lookup, status, health, refusal), schemas = msgspec.json.schema_components(
-        (protocol.Lookup, protocol.BuildStatus, protocol.Health, protocol.Refusal),
+        (messages.Lookup, messages.BuildStatus, messages.Health, messages.Refusal),
         ref_template="#/components/schemas/{name}",
     )
 
@@ -37,7 +37,7 @@ def document() -> dict[str, Any]:
         return {"summary": summary, "responses": responses, **more}
 
     def named(summary: str, content: Any, *queries: Any) -> dict[str, Any]:
-        schema = {"type": "string", "pattern": f"^{protocol.DIGEST}$"}
+        schema = {"type": "string", "pattern": f"^{messages.DIGEST}$"}
         name = {"name": "digest", "in": "path", "required": True, "schema": schema}
         return {"get": route(summary, content, 400, 404, 503, parameters=[name, *queries])}
 

@@ -7,7 +7,7 @@ import jinja2
 
 from stoker._errors import StokerError
 from stoker._graph import codec, expr, text
-from stoker._graph.protocol import BuildRequest
+from stoker._protocol.messages import BuildRequest
 from stoker._server.jobs import Overview
 from stoker._store import Store
 from stoker._worker.record import Job

@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from stoker._errors import CorruptError, FormatError
-from stoker._graph import signing
-from stoker._graph.key import digest
-from stoker._graph.protocol import DIGEST, MAX_BLOB, Variant, from_json
 from stoker._paths import atomic_file
+from stoker._protocol import signing
+from stoker._protocol.key import digest
+from stoker._protocol.messages import DIGEST, MAX_BLOB, Variant, from_json
 from stoker._store import upkeep
 from stoker._store.store import Store, blob_path
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stoker._errors import CorruptError, FormatError, SettingError, needs_extra
-from stoker._graph.key import digest
-from stoker._graph.protocol import (
+from stoker._protocol.key import digest
+from stoker._protocol.messages import (
     BuildRequest,
     Variant,
     decode_request,

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from stoker._errors import FormatError
-from stoker._graph import signing
-from stoker._graph.key import digest
-from stoker._graph.protocol import Variant, from_json
+from stoker._protocol import signing
+from stoker._protocol.key import digest
+from stoker._protocol.messages import Variant, from_json
 from stoker._store.files import File
 from stoker._store.store import ABANDONED_SECONDS, Store, blob_path
 

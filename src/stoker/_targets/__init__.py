@@ -13,7 +13,7 @@ from typing import Any, cast
 from stoker._errors import BuildError, StokerError
 from stoker._graph.expr import Expr
 from stoker._graph.model import Graph
-from stoker._graph.protocol import BuildRequest
+from stoker._protocol.messages import BuildRequest
 
 # Takes the graph's inputs and gives its outputs, or None, having done nothing, if they do not fit.
 Run = Callable[[list[Any]], Sequence[Any] | None]

@@ -18,8 +18,8 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from stoker._errors import SettingError, UnreachableError, describe
-from stoker._graph import protocol
-from stoker._graph.protocol import BuildRequest, from_json, to_json
+from stoker._protocol import messages
+from stoker._protocol.messages import BuildRequest, from_json, to_json
 from stoker._worker.record import RECENT, Job, Offer, QueueFullError
 
 # A worker that has been silent this long has lost its jobs.
@@ -68,7 +68,7 @@ class Broker:
     def submit(self, job: Job, request: BuildRequest, most: int) -> Job:
         """An equal job that is known already, or else this one. Its record and its message are
         written in one transaction, so no accepted job is without a message."""
-        body = protocol.encode_request(request, level=1)
+        body = messages.encode_request(request, level=1)
 
         def admit(pipe: Any) -> Job:
             known = _job(pipe.get(f"stoker:job:{job.id}"))
@@ -98,7 +98,7 @@ class Broker:
     def request(self, name: str) -> BuildRequest | None:
         with self.reached() as valkey:
             body = valkey.get(f"stoker:request:{name}")
-        return protocol.decode_request(body) if body else None
+        return messages.decode_request(body) if body else None
 
     def active(self) -> list[Job]:
         with self.reached() as valkey:

@@ -13,9 +13,9 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from stoker._errors import BuildError, CorruptError, StokerError, UnreachableError, describe
-from stoker._graph import options, protocol, signing
-from stoker._graph.protocol import BuildRequest, Variant
 from stoker._log import event
+from stoker._protocol import messages, options, signing
+from stoker._protocol.messages import BuildRequest, Variant
 from stoker._store import Store
 from stoker._targets import Built
 from stoker._worker.engine import Engine
@@ -74,7 +74,7 @@ class Builder:
         keys = [self.signer.public_key] if self.signer else []
         found = self._patiently(job, lambda: self.store.variants(request.parts.key))
         stored = signing.trusted(found, keys)
-        for variant in protocol.matching(stored, [request.platform], request.hints):
+        for variant in messages.matching(stored, [request.platform], request.hints):
             try:
                 variant.read(self.store.get)
                 return replace(job, state="done", variant=variant, notes=variant.notes)

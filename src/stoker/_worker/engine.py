@@ -13,8 +13,8 @@ from pathlib import Path
 
 from stoker._errors import BuildError
 from stoker._graph import codec
-from stoker._graph.protocol import BuildRequest
 from stoker._paths import runtime_dir
+from stoker._protocol.messages import BuildRequest
 from stoker._targets import Built
 from stoker._worker import job
 from stoker._worker.limits import Limits, scrub_environment

@@ -18,7 +18,7 @@ import msgspec
 from stoker import _targets
 from stoker._errors import describe
 from stoker._graph import codec
-from stoker._graph.protocol import BuildRequest
+from stoker._protocol.messages import BuildRequest
 
 # The exit status when not even the outcome can be written.
 NO_ROOM = os.EX_IOERR

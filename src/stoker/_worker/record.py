@@ -11,8 +11,8 @@ import msgspec
 
 from stoker import _targets
 from stoker._errors import BuildError, StokerError, UnreachableError
-from stoker._graph import key, options, platform
-from stoker._graph.protocol import BuildRequest, BuildStatus, Variant
+from stoker._protocol import key, options, platform
+from stoker._protocol.messages import BuildRequest, BuildStatus, Variant
 
 # Why a job can fail. These are a metric's labels, so the list is closed.
 CAUSES = ("compiler", "crash", "timeout", "memory", "output", "variants", "killed", "storage")

@@ -16,8 +16,8 @@ from stoker._capture.background.forked import Child
 from stoker._capture.background.queue import MAX_CHILDREN, Snapshot, queue
 from stoker._capture.background.record import Envelope
 from stoker._errors import UnsupportedError, describe
-from stoker._graph import platform
 from stoker._log import warn_once
+from stoker._protocol import platform
 from stoker._runtime.overlap import Mismatch
 from stoker._runtime.registry import Entry, registry
 from stoker._runtime.stats import State

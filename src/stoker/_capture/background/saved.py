@@ -11,8 +11,8 @@ from pathlib import Path
 from stoker._capture.background import record
 from stoker._capture.background.record import Envelope
 from stoker._errors import CorruptError, StokerError
-from stoker._graph import platform
 from stoker._paths import write_atomically
+from stoker._protocol import platform
 
 # For one function. The least recently used go first.
 MAX_FILES = 64

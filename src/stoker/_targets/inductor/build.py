@@ -7,9 +7,10 @@ import torch
 from torch._inductor.exc import InductorError
 
 from stoker._errors import BuildError
-from stoker._graph import codec, expr, options, platform
+from stoker._graph import codec, expr
 from stoker._graph.model import Block, Graph, Node, Ref, Tensor
-from stoker._graph.protocol import BuildRequest
+from stoker._protocol import options, platform
+from stoker._protocol.messages import BuildRequest
 from stoker._targets import Built, symbolic
 from stoker._targets.inductor import generate, passes, source, toolchain
 from stoker._targets.inductor.retrace import Function

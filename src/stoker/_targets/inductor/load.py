@@ -13,8 +13,8 @@ import torch
 from stoker._fx import interpret
 from stoker._graph import codec, model
 from stoker._graph.expr import evaluate
-from stoker._graph.key import digest
 from stoker._graph.model import Graph, Int, Tensor
+from stoker._protocol.key import digest
 from stoker._targets import Artifact, NativeError, Run
 from stoker._targets.inductor import stock
 from stoker._targets.inductor.manifest import Manifest, Site, arranger

@@ -12,9 +12,9 @@ import filelock
 import torch
 
 from stoker._errors import BuildError
-from stoker._graph.key import digest
-from stoker._graph.platform import compiler, torch_build
 from stoker._paths import runtime_dir, write_atomically
+from stoker._protocol.key import digest
+from stoker._protocol.platform import compiler, torch_build
 
 _NATIVE = Path(__file__).with_name("native")
 _TORCH = Path(torch.__file__).parent

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import torch
 
-from stoker._graph.platform import host_platforms
 from stoker._paths import write_atomically
+from stoker._protocol.platform import host_platforms
 from stoker._targets.inductor import toolchain
 from stoker._targets.inductor.kernels import Layout
 

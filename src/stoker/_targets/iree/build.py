@@ -7,7 +7,7 @@ from iree import compiler
 from stoker._errors import BuildError
 from stoker._graph import codec
 from stoker._graph.model import Graph
-from stoker._graph.protocol import BuildRequest
+from stoker._protocol.messages import BuildRequest
 from stoker._targets import Built, symbolic
 from stoker._targets.iree import linalg
 from stoker._targets.mlir.lower import lower

@@ -1,10 +1,11 @@
 """The worker's half: a graph and one set of sizes in, a serialised executable out."""
 
 from stoker._errors import BuildError
-from stoker._graph import codec, platform
+from stoker._graph import codec
 from stoker._graph.expr import Apply, Sym
 from stoker._graph.model import Graph
-from stoker._graph.protocol import BuildRequest
+from stoker._protocol import platform
+from stoker._protocol.messages import BuildRequest
 from stoker._targets import Built, symbolic
 from stoker._targets.mlir.lower import lower
 from stoker._targets.xla import load, stablehlo

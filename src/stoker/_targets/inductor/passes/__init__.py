@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from stoker._graph.model import Graph, Tensor
-from stoker._graph.options import Value
+from stoker._protocol.options import Value
 from stoker._targets.draft import Draft
 from stoker._targets.hoist import hoist_weights
 from stoker._targets.inductor import kernels

@@ -7,8 +7,9 @@ import msgspec
 import zstandard
 
 from stoker._errors import FormatError, TooLargeError
-from stoker._graph import codec, expr, platform
-from stoker._graph.key import Parts, digest
+from stoker._graph import codec, expr
+from stoker._protocol import platform
+from stoker._protocol.key import Parts, digest
 
 MAX_BODY = 8 << 20
 MAX_BLOB = 1 << 30

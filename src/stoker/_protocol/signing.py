@@ -14,9 +14,9 @@ from typing import Any
 import msgspec
 
 from stoker._errors import BuildError, SettingError
-from stoker._graph.key import digest
-from stoker._graph.protocol import Variant, to_json
 from stoker._paths import read_typed
+from stoker._protocol.key import digest
+from stoker._protocol.messages import Variant, to_json
 
 _PEM = re.compile(r"-----BEGIN PUBLIC KEY-----(.*?)-----END PUBLIC KEY-----", re.DOTALL)
 

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 
 import msgspec
 
-from stoker._graph import codec, platform
-from stoker._graph.options import Value
+from stoker._graph import codec
+from stoker._protocol import platform
+from stoker._protocol.options import Value
 
 # Raise this when the same graph would give other native code, or code that loads differently.
 CODEGEN = 2

@@ -1,0 +1,1 @@
+"""What client and server agree on: the key, messages, variants, platforms and signatures."""
