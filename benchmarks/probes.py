@@ -212,8 +212,9 @@ def _client_steps(layers: int) -> dict[str, Callable[[], Any]]:
 
     def load_anew() -> None:
         load._libraries.clear()
-        [variant] = run.slot.store.variants(run.slot.key)
-        blobs = {name: run.slot.store.get(blob) for name, blob in variant.blobs.items()}
+        store = run.resolver.store
+        [variant] = store.variants(run.resolver.parts.key)
+        blobs = {name: store.get(blob) for name, blob in variant.blobs.items()}
         _targets.load("inductor", run.graph, blobs)(())
 
     return {
@@ -259,7 +260,7 @@ def save(name: str, path: str) -> dict[str, float]:
     began = clock()
     workload.model(*workload.args)
     first = clock() - began
-    # The first call can be inexact, for the reason in stoker/_runtime/mkl.py.
+    # The first call can be inexact, for the reason in stoker/_runtime/openmp.py.
     torch.save((workload.args, workload.model(*workload.args)), f"{path}.call")
     bundle = stoker.export(workload.model, workload.args)
     state = [tensor.untyped_storage() for tensor in workload.model.state_dict().values()]

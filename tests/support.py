@@ -19,8 +19,9 @@ from stoker._graph import codec
 from stoker._graph.expr import Apply, Sym
 from stoker._graph.model import Block, Graph, Node, Ref, Tensor
 from stoker._protocol import key, messages, platform
-from stoker._runtime.registry import registry
-from stoker._runtime.slot import Slot
+from stoker._runtime import ledger, resolver
+from stoker._runtime.tasks import runner
+from stoker._trace.scheduler import Snapshot
 
 
 class Server:
@@ -105,14 +106,16 @@ def until(condition, seconds=90):
 def forget():
     """Become as a new process: no traces, no loaded code, no counts and no warnings given."""
     torch._dynamo.reset()
-    with registry.changed:
-        for entry in registry.entries.values():
-            if isinstance(entry, Slot):
-                entry._wanted.clear()
-                entry._wake.set()
-        registry.entries.clear()
-        registry.counts.clear()
+    for task in runner.tasks:
+        task.cancel() if isinstance(task, Snapshot) and not task.running else runner.cancel(task)
+    for memory in (ledger.rows, ledger._lasting, resolver._shared, stoker._log.counts):
+        memory.clear()
     stoker._log._warned.clear()
+
+
+def resolvers():
+    """One for each graph that this process has, the oldest first."""
+    return list(resolver._shared.values())
 
 
 def native(function, options=None, **kwargs):

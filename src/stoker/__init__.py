@@ -2,12 +2,12 @@
 
 from stoker._bundle.api import export, load
 from stoker._bundle.bundle import Bundle
-from stoker._capture.background.api import compile
 from stoker._errors import StokerError
 from stoker._predict.api import predict
 from stoker._predict.prediction import Prediction
-from stoker._runtime.registry import stats, wait
+from stoker._runtime.ledger import stats, wait
 from stoker._runtime.stats import Stats
+from stoker._trace.api import compile
 
 __all__ = [
     "Bundle",

@@ -48,6 +48,10 @@ class InputError(StokerError, RuntimeError):
     """A bundle was called with arguments outside what it was exported for."""
 
 
+class RecompileError(StokerError, RuntimeError):
+    """A call needs a new trace, and torch's stance forbids that."""
+
+
 @contextlib.contextmanager
 def needs_extra(extra: str, what: str) -> Iterator[None]:
     """Around the import of an optional package."""

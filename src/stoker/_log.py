@@ -1,13 +1,24 @@
-"""The `stoker` logger."""
+"""The `stoker` logger, and the counters that go with its warnings."""
 
 import json
 import logging
 import sys
+from collections import Counter
 from datetime import UTC, datetime
 from typing import Any
 
 log = logging.getLogger("stoker")
 _warned: set[str] = set()
+counts: Counter[str] = Counter()
+
+
+def count(name: str, amount: int = 1) -> None:
+    counts[name] += amount
+
+
+def failed(cause: str, message: str) -> None:
+    count("failures")
+    warn_once(cause, message)
 
 
 def warn_once(cause: str, message: str) -> None:

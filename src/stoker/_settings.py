@@ -35,8 +35,10 @@ class Settings:
     max_size: int
     policy: str
     strict: bool
-    verify: bool
+    # None, the default, checks each variant once for each home.
+    verify: bool | None
     target: str
+    target_chosen: bool
     platforms: tuple[str, ...]
     predict: tuple[str, ...]
     # The options that shape native code, which are part of the key.
@@ -73,7 +75,8 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
     policy = _choice(*pick("policy", "async"), POLICIES)
     if (_env("STOKER_POLICY") or "").lower() == "off":
         policy = "off"
-    strict, verify = _switch(*pick("strict", False)), _switch(*pick("verify", False))
+    strict, (verify_name, verify) = _switch(*pick("strict", False)), pick("verify", None)
+    target_chosen = "target" in given or bool(_env("STOKER_TARGET"))
     target = _choice(*pick("target", "inductor"), build_options.TARGETS)
     if level := _env("STOKER_LOG"):
         _log.set_level(_choice("STOKER_LOG", level, _LOG_LEVELS))
@@ -91,8 +94,9 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
         max_size=parse_size("STOKER_MAX_SIZE", _env("STOKER_MAX_SIZE") or "10GB"),
         policy=policy,
         strict=strict,
-        verify=verify,
+        verify=None if verify is None else _switch(verify_name, verify),
         target=target,
+        target_chosen=target_chosen,
         platforms=platforms("STOKER_PLATFORM", _env("STOKER_PLATFORM") or ""),
         predict=_hardware(_env("STOKER_PREDICT") or "", home),
         # They all steer Inductor, so they would only split another target's keys.

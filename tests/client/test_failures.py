@@ -7,11 +7,22 @@ import socket
 
 import pytest
 import torch
-from support import Server, forget, free_port, native, only_native_calls, run_script, until
+from support import (
+    Server,
+    cli,
+    compiler_script,
+    forget,
+    free_port,
+    native,
+    only_native_calls,
+    resolvers,
+    run_script,
+    until,
+)
 
 import stoker
 from stoker._client import http
-from stoker._protocol import platform
+from stoker._protocol import messages, platform
 
 X = torch.linspace(-1, 1, 20)
 
@@ -143,3 +154,51 @@ def test_an_artifact_for_a_newer_c_library(monkeypatch, warnings_given):
     assert platform.runtime_provides("GLIBC_2.17") and not platform.runtime_provides("GLIBC_9.9")
     monkeypatch.setattr(platform, "runtime_provides", lambda _: False)
     assert_stays_eager(gain(21), "needs CXXABI", warnings_given)
+
+
+def test_a_size_that_cannot_be_built_holds_up_no_other(monkeypatch, tmp_path):
+    """A build that is killed may go better next time, so it is asked for again and again."""
+    flag = tmp_path / "kill"
+    killer = compiler_script(
+        tmp_path, f'case "$*" in *graph.cpp*) [ -e {flag} ] && kill -9 0;; esac'
+    )
+    with Server(tmp_path / "server", CXX=killer) as server:
+        monkeypatch.setenv("STOKER_SERVER", server.url)
+        compiled = torch.compile(gain(22), backend="stoker", dynamic=True)
+        flag.touch()
+        compiled(X)
+        assert not stoker.wait(200)
+        flag.unlink()
+        compiled(X[:7])
+        until(lambda: resolvers()[-1].variants.table.loaded)
+        assert stoker.wait(200)
+    with only_native_calls():
+        torch.testing.assert_close(compiled(X), X * 22)
+
+
+def test_refused_sizes_do_not_keep_others_from_the_store(monkeypatch):
+    compiled = native(gain(23), {"target": "xla"}, dynamic=True)
+    compiled(X)
+    forget()
+    monkeypatch.setattr(messages, "MAX_BODY", 1)
+    compiled = native(gain(23), {"target": "xla", "strict": False}, dynamic=True)
+    for size in range(2, 20):
+        compiled(torch.ones(size))
+    assert (stoker.stats().eager_calls, stoker.stats().failures) == (18, 1)
+    with only_native_calls():
+        torch.testing.assert_close(compiled(X), X * 23)
+
+
+def test_a_refusal_for_another_platform_leaves_this_host_native(monkeypatch, tmp_path):
+    foreign = next(name for name in platform.PLATFORMS if not platform.same_architecture(name))
+    monkeypatch.setenv("STOKER_PLATFORM", foreign)
+    compiled = native(gain(24))
+    with only_native_calls():
+        compiled(X)
+        assert stoker.wait(200)
+        torch.testing.assert_close(compiled(X), X * 24)
+    [graph] = stoker.stats().graphs
+    assert (graph.state, stoker.stats().failures) == ("native", 1) and foreign in graph.reason
+    script = tmp_path / "warm.py"
+    script.write_text("import stoker, torch\nstoker.compile(lambda x: x * 24)(torch.ones(20))\n")
+    assert cli("run", script).returncode == 1

@@ -3,12 +3,15 @@ import gc
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from support import native, only_native_calls, run_script
 from torch import nn
 
 import stoker
 from stoker import _settings
 from stoker._runtime import frozen
+from stoker._runtime.weights import Stamp
 
 FREEZE = {"freeze": True}
 
@@ -40,6 +43,10 @@ def test_changed_weights_are_noticed_and_prepared_again(compile):
         lambda: model[1].running_var.mul_(3),
         lambda: setattr(model[0], "weight", nn.Parameter(torch.randn(128, 128) / 16)),
         lambda: model.half().float(),
+        lambda: model[0].weight.data.lerp_(torch.randn(128, 128) / 16, 0.01),
+        lambda: model[0].weight.data.mul_(torch.rand(128, 128) > 0.2),
+        lambda: model[0].weight.detach().numpy().__imul__(0.5),
+        lambda: (model.train()(x), model.eval()),
     ):
         change()
         before = stoker.stats().eager_calls
@@ -64,6 +71,16 @@ def test_fine_tunes_share_the_artifact_and_prepared_weights_go_with_their_model(
     del model, models[1]
     gc.collect()
     assert len(frozen._shared) == held + 3
+
+
+@given(st.integers(1, 5000), st.sampled_from([torch.float32, torch.bfloat16]), st.data())
+def test_a_stamp_sees_any_weight_scaled_however_sparse(size, dtype, data):
+    weight = torch.zeros(size, dtype=dtype) * data.draw(st.sampled_from([1, -1]))
+    weight[data.draw(st.integers(0, size - 1))] = data.draw(st.sampled_from([1, 0.3, -7.7]))
+    stamp = Stamp([weight])
+    assert stamp.holds([weight])
+    weight.data.mul_(1.5)
+    assert not stamp.holds([weight])
 
 
 def test_a_graph_with_gradients_is_not_frozen():

@@ -8,13 +8,18 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
-from support import assert_as_accurate, assert_native_equals_eager, native, only_native_calls
+from support import (
+    assert_as_accurate,
+    assert_native_equals_eager,
+    native,
+    only_native_calls,
+    resolvers,
+)
 from torch import nn
 from torch.nn import functional
 
 from stoker._graph import model as graphs
 from stoker._protocol import platform
-from stoker._runtime.registry import registry
 from stoker._targets.inductor import kernels, passes, toolchain, tuning
 from stoker._targets.inductor.kernels import Layout
 
@@ -24,8 +29,8 @@ pytestmark = pytest.mark.skipif(HOST not in kernels.PANELS, reason="needs AVX2")
 
 def optimised(hints=()):
     """The calls that the last graph is compiled as."""
-    slot = list(registry.entries.values())[-1]
-    graph, _ = passes.optimise(slot.graph, hints, HOST, slot.parts.options)
+    last = resolvers()[-1]
+    graph, _ = passes.optimise(last.variants.graph, hints, HOST, last.parts.options)
     return list(graphs.walk(graph.body))
 
 
@@ -162,8 +167,8 @@ def test_attention():
     for query, *_ in calls:
         query[1, 1, 1, 1] = math.nan
     assert_native_equals_eager(attend, *calls, dynamic=True)
-    slot = list(registry.entries.values())[-1]
-    assert len(of(optimised(next(iter(slot.routes))), kernels.ATTEND)) == 2
+    last = resolvers()[-1]
+    assert len(of(optimised(next(iter(last.variants.table.routes))), kernels.ATTEND)) == 2
 
 
 def test_inlined_activations_over_their_whole_range():
@@ -182,5 +187,5 @@ def test_inlined_activations_over_their_whole_range():
 def test_the_kernels_build_for_other_levels(level, monkeypatch):
     monkeypatch.setenv("STOKER_PLATFORM", level)
     check(Residual(), torch.randn(1, 3, 21, 17), freeze=True)
-    slot = list(registry.entries.values())[-1]
-    assert level in {variant.platform for variant in slot.store.variants(slot.key)}
+    last = resolvers()[-1]
+    assert level in {variant.platform for variant in last.store.variants(last.parts.key)}

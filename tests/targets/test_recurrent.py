@@ -4,15 +4,13 @@ import copy
 
 import pytest
 import torch
-from support import Tagger, native, only_native_calls, tagger_inputs
+from support import Tagger, native, only_native_calls, resolvers, tagger_inputs
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import stoker
 from stoker._graph import codec
 from stoker._runtime import frozen
-from stoker._runtime.registry import registry
-from stoker._runtime.slot import Slot
 from stoker._targets.inductor.manifest import Manifest
 
 SYNC = {"policy": "sync", "strict": True}
@@ -28,12 +26,11 @@ RAGGED = [
 
 def client_calls():
     """The operators that the native code of this process hands back to the client."""
-    slots = [entry for entry in registry.entries.values() if isinstance(entry, Slot)]
     return {
         site.node.op
-        for slot in slots
-        for variant in slot.store.variants(slot.key)
-        for site in codec.unpack(slot.store.get(variant.blobs["manifest"]), Manifest, "").sites
+        for graph in resolvers()
+        for variant in graph.store.variants(graph.parts.key)
+        for site in codec.unpack(graph.store.get(variant.blobs["manifest"]), Manifest, "").sites
     }
 
 

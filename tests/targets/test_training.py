@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stoker
-from stoker._runtime.slot import Slot
+from stoker._runtime.dispatch import Dispatcher
 
 
 def convnet():
@@ -20,14 +20,13 @@ def convnet():
 def test_any_mix_of_swapped_and_unswapped_halves(monkeypatch, dynamic):
     net = convnet()
     twin, run = copy.deepcopy(net), native(net, dynamic=dynamic)
-    route, swapped = Slot.route, {}
+    native_call, swapped = Dispatcher.native, {}
 
-    def held_back(slot, symbols):
-        found = route(slot, symbols)
-        slot.routes.clear()
-        return found if swapped["backward" in slot.name] else None
+    def held_back(graph, args):
+        graph.variants or graph.bind()
+        return native_call(graph, args) if swapped["backward" in graph.name] else None
 
-    monkeypatch.setattr(Slot, "route", held_back)
+    monkeypatch.setattr(Dispatcher, "native", held_back)
     for step, halves in enumerate(itertools.product((False, True), repeat=2)):
         swapped.update(enumerate(halves))
         x = torch.randn(5 + step * dynamic, 2, 6, 6).to(memory_format=torch.channels_last)

@@ -15,10 +15,10 @@ from stoker._client.fetch import Fetch
 from stoker._client.http import Client
 from stoker._errors import BuildError, CorruptError, StokerError, UnreachableError, UnsupportedError
 from stoker._graph import codec, expr
+from stoker._log import count
 from stoker._protocol import key, messages, platform, signing
 from stoker._protocol.messages import BuildRequest, Variant
-from stoker._runtime.registry import registry
-from stoker._runtime.slot import keep, store_of
+from stoker._runtime.resolver import keep, store_at
 from stoker._settings import Settings
 
 
@@ -40,7 +40,7 @@ def export(
     from stoker._bundle import tracing
 
     traced = tracing.trace(model, args, kwargs, dynamic_shapes, settings)
-    registry.count("traces")
+    count("traces")
     encoded = codec.pack(traced.graph)
     parts = key.local_parts(encoded, settings.target, dict(settings.build))
     entries = {file.GRAPH: encoded}
@@ -79,7 +79,7 @@ def _telling_sizes(manifest: Manifest, hints: tuple[int, ...]) -> Iterator[tuple
 
 def _code_of(variant: Variant, settings: Settings) -> dict[str, bytes]:
     """The generated source, for `stoker show`. The log stays out: it names the worker's files."""
-    store, found = store_of(settings), {}
+    store, found = store_at(settings.home, settings.max_size), {}
     for name in variant.notes.keys() - {"graph", "log"}:
         with contextlib.suppress(StokerError, OSError):
             try:
@@ -92,18 +92,18 @@ def _code_of(variant: Variant, settings: Settings) -> dict[str, bytes]:
 
 
 def _obtain(request: BuildRequest, settings: Settings) -> tuple[Variant, dict[str, bytes]]:
-    store, levels = store_of(settings), [request.platform]
+    store, levels = store_at(settings.home, settings.max_size), [request.platform]
     stored = signing.trusted(store.variants(request.parts.key), settings.public_keys)
     for variant in messages.matching(stored, levels, request.hints):
         try:
             blobs = variant.read(store.get)
         except CorruptError:
             continue
-        registry.count("local_hits")
+        count("local_hits")
         return variant, blobs
     if settings.policy == "offline":
         raise BuildError(f"the policy is offline, and the local store has no {levels[0]} build")
-    fetch = Fetch(Client(settings), request, levels, calls=lambda: 1, count=registry.count)
+    fetch = Fetch(Client(settings), request, levels, calls=lambda: 1)
     try:
         variant, blobs = fetch.run()
     except (UnreachableError, CorruptError):

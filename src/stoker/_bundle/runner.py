@@ -18,9 +18,9 @@ from stoker._graph.expr import evaluate, evaluate_all
 from stoker._graph.model import Graph, Op, Tensor
 from stoker._log import warn_once
 from stoker._protocol import platform
-from stoker._runtime import overlap
+from stoker._runtime import ledger, overlap
 from stoker._runtime.dispatch import Dispatcher
-from stoker._runtime.registry import registry
+from stoker._runtime.tasks import runner
 from stoker._settings import Settings
 
 
@@ -79,21 +79,24 @@ class Runner:
     def _dispatch(self, settings: Settings) -> Any:
         name, off = self.manifest.name, settings.policy == "off"
         if reason := "the policy is off" if off else platform.why_not_here():
-            entry = registry.uncompiled(name, reason, settings.strict and not off, failure=not off)
+            row = ledger.uncompiled(name, reason, settings.strict and not off, failure=not off)
 
             def counted(inputs: list[Any]) -> Sequence[Any]:
-                entry.count_eager()
+                row.count_eager()
                 return self._uncompiled(inputs)
 
             return counted
         dispatcher = Dispatcher(name, self.graph, [], settings, self._uncompiled)
-        slot = dispatcher.bind([])
+        variants, resolver = dispatcher.bind(), dispatcher.resolver
         if settings.freezes:
-            slot.offer({place: self._inputs[place] for place in dispatcher.weight_places})
+            variants.offer({place: self._inputs[place] for place in dispatcher.weight_places})
         blob = functools.partial(file.blob, self.code)
-        own = [variant for variant in self.manifest.variants if variant.parts.key == slot.key]
+        own = [
+            variant for variant in self.manifest.variants if variant.parts.key == variants.row.key
+        ]
         for here in platform.host_platforms():
-            if sum(slot.adopt(variant, blob) for variant in own if variant.platform == here):
+            if sum(resolver.adopt(variant, blob) for variant in own if variant.platform == here):
+                runner.start()
                 return dispatcher
         message = (
             f"the bundle {name} has no native code for this platform, torch and these options;"

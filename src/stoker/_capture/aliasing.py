@@ -1,6 +1,5 @@
 """AOTAutograd, traced again for inputs that overlap or start elsewhere than in the first trace."""
 
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -12,8 +11,9 @@ from torch._guards import TracingContext
 from stoker._capture import dynamo, functionalized
 from stoker._errors import describe
 from stoker._fx.encode import addresses_storage
+from stoker._log import count
 from stoker._runtime import overlap
-from stoker._runtime.registry import registry
+from stoker._runtime.tasks import runner
 
 Compiled = Callable[..., Any]
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Compiled]
@@ -39,10 +39,10 @@ def compile_checked(
     compilers = (partial(watched, forward), backward, partial(watched, inference))
 
     retraced: dict[Hashable, Compiled] = {}
-    tracing = threading.Lock()
+    tracing = runner.lock()
 
     def retrace(args: Sequence[Any]) -> Compiled:
-        registry.count("traces")
+        count("traces")
         try:
             with torch._guards.tracing(None):
                 return dynamo.run_aot(_plain_copy(module), args, *compilers)

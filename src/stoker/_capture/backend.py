@@ -9,9 +9,10 @@ from torch import fx
 from stoker import _settings
 from stoker._errors import describe
 from stoker._fx.encode import encode
+from stoker._log import count
 from stoker._protocol import platform
+from stoker._runtime import ledger
 from stoker._runtime.dispatch import Dispatcher
-from stoker._runtime.registry import registry
 from stoker._settings import Settings
 
 Compiled = Callable[..., Any]
@@ -25,7 +26,7 @@ def backend(
     mode: str | None = None,
 ) -> Compiled:
     settings = _settings.read(options, mode)
-    registry.count("traces")
+    count("traces")
     if reason := platform.why_not_here():
         return counted(module.forward, "graph", reason, settings.strict)
 
@@ -67,10 +68,10 @@ def dispatcher(
         run: Any = counted(lambda args: module(*args), name, describe(error), settings.strict)
         run._boxed_call = True
         return run  # type: ignore[no-any-return]
-    count = len(graph.inputs) - len(constants)
+    own = len(graph.inputs) - len(constants)
 
     def uncompiled(args: list[Any]) -> Any:
-        given = args[:count]
+        given = args[:own]
         args.clear()
         return module(*given)
 
@@ -79,10 +80,10 @@ def dispatcher(
 
 def counted(run: Compiled, name: str, reason: str, strict: bool, failure: bool = True) -> Compiled:
     """`run`, as a graph that stays uncompiled and says why."""
-    entry = registry.uncompiled(name, reason, strict, failure)
+    row = ledger.uncompiled(name, reason, strict, failure)
 
     def call(*args: Any) -> Any:
-        entry.count_eager()
+        row.count_eager()
         return run(*args)
 
     return call

@@ -15,7 +15,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext, TracingContext
 from torch._inductor import config as inductor_config
 
-from stoker._runtime.registry import registry
+from stoker._runtime import ledger
 
 # The name and strictness of each frame that stoker has compiled, by Dynamo's number for it.
 _frames: dict[int | None, tuple[str, bool]] = {}
@@ -155,7 +155,7 @@ def _observe_limit() -> None:
                 f" torch._dynamo.config.{limit} or pass dynamic=True; TORCH_LOGS=recompiles"
                 " shows what changes"
             )
-            registry.uncompiled(name, reason, strict)
+            ledger.uncompiled(name, reason, strict)
         return exceeded, limit
 
     convert_frame.exceeds_recompile_limit = observed

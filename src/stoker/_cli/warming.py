@@ -7,7 +7,8 @@ import threading
 from pathlib import Path
 
 from stoker import _settings
-from stoker._runtime.registry import stats, wait
+from stoker._log import counts
+from stoker._runtime.ledger import stats, wait
 
 
 def run(script: Path, arguments: list[str]) -> int:
@@ -26,7 +27,7 @@ def run(script: Path, arguments: list[str]) -> int:
     native = wait()
     done.set()
     print(stats(), file=sys.stderr)
-    return 0 if native else 1
+    return 0 if native and not counts["missing_platforms"] else 1
 
 
 def _show_progress(done: threading.Event) -> None:

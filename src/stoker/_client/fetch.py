@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from stoker._client.http import Client
 from stoker._errors import BuildError, UnreachableError
+from stoker._log import count
 from stoker._protocol import messages, signing
 from stoker._protocol.messages import BuildRequest, Variant
 
@@ -19,14 +20,14 @@ class Fetch:
     platforms: Sequence[str]
     # How often the graph has been called, which decides its place in the queue.
     calls: Callable[[], int]
-    # Adds to a counter of `Stats`.
-    count: Callable[[str, int], None]
     submitted: bool = False
 
     def run(self) -> tuple[Variant, dict[str, bytes]]:
         key, public_keys = self.request.parts.key, self.client.settings.public_keys
         found = messages.matching(self.client.lookup(key), self.platforms, self.request.hints)
         found = signing.trusted(found, public_keys)
+        # One that needs a library which this host lacks is the last resort, for its message.
+        found.sort(key=lambda variant: bool(messages.missing_runtime(variant)))
         variant = found[0] if found else self._build()
         if variant.parts.key != key or not messages.matching(
             [variant], self.platforms, self.request.hints
@@ -35,7 +36,7 @@ class Fetch:
         blobs = variant.read(self.client.blob)
         signing.check(variant, blobs, public_keys)
         if not self.submitted:
-            self.count("remote_hits", 1)
+            count("remote_hits")
         return variant, blobs
 
     def _build(self) -> Variant:
@@ -43,10 +44,10 @@ class Fetch:
         if len(body) > messages.MAX_BODY:
             raise BuildError(f"the graph is larger than {messages.MAX_BODY} bytes, compressed")
         status = self.client.submit(body)
-        self.count("bytes_sent", len(body))
+        count("bytes_sent", len(body))
         if not status.stored and not self.submitted:
             self.submitted = True
-            self.count("builds", 1)
+            count("builds")
         seconds = _FIRST_POLL
         while status.state in ("queued", "running"):
             # Short at first, when the count of calls still tells the server something new.

@@ -1,8 +1,10 @@
 """Running a Graph one operator at a time. No text of the graph becomes code."""
 
+import contextlib
+import contextvars
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +14,33 @@ from stoker._graph import ops
 from stoker._graph.model import Arg, Block, Node, Op, Ref, arguments, leaves
 
 Values = Sequence[Any]
+# Takes a custom operator's name, a function that makes the call, and the call's arguments.
+Interceptor = Callable[[str, Callable[[], Any], Any], Any]
+_interceptor = contextvars.ContextVar[Interceptor | None]("interceptor", default=None)
+
+
+@contextlib.contextmanager
+def intercepting(interceptor: Interceptor | None) -> Iterator[None]:
+    """Route this thread's calls of custom operators, from graphs and from native code."""
+    token = _interceptor.set(interceptor)
+    try:
+        yield
+    finally:
+        _interceptor.reset(token)
+
+
+@contextlib.contextmanager
+def as_traced() -> Iterator[None]:
+    """The modes that a graph runs in. It has its casts and its backward pass in it already."""
+    with torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def _call_custom(op: str, /, *args: Any, **kwargs: Any) -> Any:
+    # A custom operator can be defined anew, and the old object then points at freed memory.
+    call = functools.partial(names.resolve(op), *args, **kwargs)
+    interceptor = _interceptor.get()
+    return call() if interceptor is None else interceptor(op, call, (args, kwargs))
 
 
 class Lowering:
@@ -19,10 +48,7 @@ class Lowering:
 
     def function(self, node: Node) -> Callable[..., Any]:
         function = names.resolve(node.op)
-        if not ops.is_opaque(node.op):
-            return function
-        # A custom operator can be defined anew, and the old object then points at freed memory.
-        return lambda *args, **kwargs: names.resolve(node.op)(*args, **kwargs)
+        return functools.partial(_call_custom, node.op) if ops.is_opaque(node.op) else function
 
     def literal(self, arg: Arg) -> Any:
         return names.from_literal(arg)
@@ -103,8 +129,7 @@ class Uncompiled:
         return Program(self._block)
 
     def __call__(self, inputs: Values) -> list[Any]:
-        # The graph has its casts in it already.
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with as_traced():
             return self.program(inputs)
 
 

@@ -130,7 +130,7 @@ def _built(graph: Any, hints: tuple[int, ...]) -> _targets.Artifact:
         raise UnsupportedError(f"the policy is {settings.policy}")
     encoded, levels = codec.pack(graph), platform.host_platforms()
     request = BuildRequest(key.local_parts(encoded, "inductor", {}), encoded, hints, levels[0])
-    variant, blobs = Fetch(Client(settings), request, levels, lambda: 1, lambda *_: None).run()
+    variant, blobs = Fetch(Client(settings), request, levels, lambda: 1).run()
     # Guards against 0 and 1 concern only the layout of results, which are never read here.
     if not all(expr.hold(variant.guards, [size] * len(hints)) for size in (2, 10**6)):
         raise UnsupportedError("the compiler limited the sizes of a calibration's kernels")

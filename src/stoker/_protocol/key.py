@@ -9,8 +9,13 @@ from stoker._graph import codec
 from stoker._protocol import platform
 from stoker._protocol.options import Value
 
-# Raise this when the same graph would give other native code, or code that loads differently.
-CODEGEN = 2
+# Raise this when the same graph would give other native code.
+# tests/protocol/test_codegen.py notices when that is due.
+CODEGEN = 3
+# Raise this too when code loads differently. Clients from here on can load each other's code, so a
+# worker builds for all of them, and an IREE bundle of any of them runs without torch.
+OLDEST_CODEGEN = 2
+COMPATIBLE = range(OLDEST_CODEGEN, CODEGEN + 1)
 
 
 def digest(data: bytes) -> str:

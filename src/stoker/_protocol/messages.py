@@ -1,7 +1,7 @@
 """The messages between client and server, and the variant record that both store."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import zstandard
@@ -22,6 +22,8 @@ class Variant(msgspec.Struct, frozen=True):
     """One immutable build of a key."""
 
     parts: Parts
+    # All that it requires of a processor. Every client skips a platform that it does not know, so
+    # a new requirement gets a new name, such as a level and a feature.
     platform: str
     # C and C++ runtime versions, such as GLIBC_2.34.
     needs: tuple[str, ...]
@@ -33,8 +35,10 @@ class Variant(msgspec.Struct, frozen=True):
     seconds: float
     # The sizes that it was built at.
     hints: tuple[int, ...] = ()
-    # Over all of the above. Older clients drop a field that they do not know and would then reject
-    # the signature, so a new one must be left out of the records that they can load.
+    # Every later field goes in here, where whoever does not know it still keeps it, so that the
+    # signature holds. Clients of codegen 2 would drop it, so their variants have none.
+    more: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
+    # Over all of the above.
     signature: str | msgspec.UnsetType = msgspec.UNSET
 
     def read(self, blob: Callable[[str], bytes]) -> dict[str, bytes]:

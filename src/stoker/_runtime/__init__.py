@@ -1,1 +1,1 @@
-"""Dispatch, the swap and the statistics of this process."""
+"""A graph in the user's process: its table of variants, how that is filled, and the statistics."""

@@ -1,4 +1,4 @@
-"""One graph's callable: native code where its guards hold, and the ATen graph elsewhere."""
+"""One graph's callable: native code where a variant holds, and the uncompiled graph elsewhere."""
 
 import functools
 import operator
@@ -8,15 +8,20 @@ from typing import Any
 import torch
 
 from stoker._errors import StokerError, describe
-from stoker._graph import codec, model
+from stoker._graph import model
 from stoker._graph.model import Graph, Tensor
-from stoker._runtime import forking, mkl, verify
+from stoker._log import failed
+from stoker._runtime import openmp
 from stoker._runtime.frozen import NotPrepared
-from stoker._runtime.slot import Slot, Symbols
+from stoker._runtime.resolver import Resolver, resolver_for
+from stoker._runtime.tasks import runner
+from stoker._runtime.variants import MAX_REMEMBERED, Symbols, Variants
 from stoker._settings import Settings
-from stoker._targets import NativeError, Run
+from stoker._targets import NativeError
 
 Uncompiled = Callable[[list[Any]], Sequence[Any]]
+# Native code that fails this often in a row where eager does not is set aside.
+_STRIKES = 3
 
 
 class Dispatcher:
@@ -34,81 +39,101 @@ class Dispatcher:
         # On the instance, because Dynamo's wrappers copy only that.
         self._boxed_call = True
         self.uncompiled = uncompiled
-        self.encoded = codec.pack(graph)
         self.read_symbols = symbol_reader(graph)
-        self.unverified = verify.CALLS if settings.verify else 0
-        # Found at the first call, which gives the sizes to build for.
-        self.slot: Slot | None = None
+        # Found at the first call, which says what GPU it is for.
+        self.variants: Variants | None = None
+        self._strikes = self._struck_at = 0
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
+        results = self.native(args)
+        if results is not None:
+            return results
+        try:
+            self.resolver.row.count_eager()
+            return self.uncompiled(args)
+        finally:
+            runner.start()
+
+    def native(self, args: list[Any]) -> Sequence[Any] | None:
+        """The results, or None, with nothing run, if there is no native code for this call yet."""
         if self.constants:
             args += self.constants
-        slot = self.slot or self.bind(args)
+        variants = self.variants or self.bind(args)
         symbols = self.read_symbols(args)
-        run = slot.routes.get(symbols) or slot.route(symbols)
-        if run is not None:
-            try:
-                if self.unverified:
-                    return self._verified(slot, run, args)
-                results = run(args)
-            except NotPrepared:
-                failure = None
-            except NativeError as error:
-                failure = error
+        run = variants.table.routes.get(symbols)
+        try:
+            if run is None:
+                return self._route(variants, symbols, args)
+            results = run(args)
+        except NotPrepared:
+            return None
+        except NativeError as error:
+            failure = error
+        else:
+            if results is None:
+                reason = "some calls have inputs of another layout or type than was traced"
+                variants.row.fail("layout", reason)
             else:
-                if results is not None:
-                    slot.native_calls += 1
-                    args.clear()
-                    return results
-                slot.fail("some calls have inputs of another layout or type than was traced")
-                return self._eager(slot, args)
-            if failure is not None:
-                return self._after_error(slot, failure, args)
-        elif self.settings.freezes:
-            slot.offer({place: args[place] for place in self.weight_places})
-        return self._eager(slot, args)
+                variants.row.native_calls += 1
+                args.clear()
+            return results
+        return self._after_error(variants, failure, args)
+
+    def bind(self, args: Sequence[Any] = ()) -> Variants:
+        openmp.settle()
+        gpu = ""
+        if model.device_of(self.graph) == "cuda":
+            device = next((a.device for a in args if torch.is_tensor(a) and a.is_cuda), None)
+            gpu = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+        self.resolver: Resolver = resolver_for(self.name, self.graph, self.settings, gpu)
+        self.resolver.users.add(self)
+        self.variants = self.resolver.variants
+        return self.variants
 
     @functools.cached_property
     def weight_places(self) -> list[int]:
         specs = enumerate(self.graph.inputs)
         return [at for at, spec in specs if isinstance(spec, Tensor) and spec.role != "argument"]
 
-    def bind(self, args: list[Any]) -> Slot:
-        forking.install()
-        mkl.settle()
-        gpu = ""
-        if model.device_of(self.graph) == "cuda":
-            device = next((a.device for a in args if torch.is_tensor(a) and a.is_cuda), None)
-            gpu = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-        self.slot = Slot.shared(self.name, self.graph, self.encoded, self.settings, gpu)
-        return self.slot
+    def _route(self, variants: Variants, symbols: Symbols, args: list[Any]) -> Sequence[Any] | None:
+        """The first call of these sizes since the table was swapped, and any without code."""
+        self.resolver.find(symbols, wait=self.settings.policy == "sync")
+        table, checker = variants.table, self.resolver.checker
+        loaded = table.serving(symbols)
+        if loaded is None:
+            if self.settings.freezes:
+                variants.offer({place: args[place] for place in self.weight_places})
+            if (symbols, None) in self.resolver.downloads:
+                checker.expect(symbols, args)
+            return None
+        if loaded.held or symbols in loaded.slow:
+            return None
+        runner.start()
+        if loaded.trials:
+            return checker.trial(loaded, symbols, args, self.uncompiled)
+        if len(table.routes) >= MAX_REMEMBERED:
+            table.routes.clear()
+        table.routes[symbols] = loaded.run(symbols, self.settings.waits)
+        del args[len(args) - len(self.constants) :]
+        return self.native(args)
 
-    def _eager(self, slot: Slot, args: list[Any]) -> Sequence[Any]:
-        try:
-            slot.count_eager()
-            return self.uncompiled(args)
-        finally:
-            slot.after_eager_call()
-
-    def _after_error(self, slot: Slot, error: NativeError, args: list[Any]) -> Sequence[Any]:
+    def _after_error(
+        self, variants: Variants, error: NativeError, args: list[Any]
+    ) -> Sequence[Any]:
         """Eager's kernels raise the error that the caller expects, with its type and text."""
-        slot.eager_calls += 1
+        row = variants.row
+        row.eager_calls += 1
         results = self.uncompiled(args)
-        slot.set_aside(f"native code failed where eager did not: {describe(error)}")
-        if model.mutated_inputs(self.graph):
-            raise StokerError(f"{self.name} may have updated its inputs twice: {slot.reason}")
-        if slot.strict:
-            raise slot.refuse()
-        return results
-
-    def _verified(self, slot: Slot, run: Run, args: list[Any]) -> Sequence[Any]:
-        results, difference = verify.compare(self.graph, run, self.uncompiled, args)
-        self.unverified = max(self.unverified - 1, 0)
-        if difference is None:
-            slot.native_calls += 1
+        reason = f"native code failed where eager did not: {describe(error)}"
+        earlier = self._strikes if self._struck_at == row.native_calls else 0
+        self._strikes, self._struck_at = earlier + (not error.lacked_memory), row.native_calls
+        if self._strikes >= _STRIKES:
+            variants.set_aside(reason)
         else:
-            slot.set_aside(f"verify found that native code differs: {difference}")
-            slot.count_eager()
+            failed(f"{row.key} failed", f"a call of {self.name} ran uncompiled: {reason}")
+        if model.mutated_inputs(self.graph):
+            raise StokerError(f"{self.name} may have updated its inputs twice: {reason}")
+        row.enforce()
         return results
 
 

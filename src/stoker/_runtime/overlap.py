@@ -8,10 +8,6 @@ import torch
 _storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 
 
-class Mismatch(Exception):
-    """The inputs share memory in another way than was traced. Nothing has been run yet."""
-
-
 def signature_reader(
     tensors: Sequence[int], written: Collection[int], offsets: bool
 ) -> Callable[[Sequence[Any]], Hashable] | None:

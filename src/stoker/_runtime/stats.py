@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from prometheus_client.core import Metric
 
 State = Literal["pending", "native", "eager"]
-_COUNTERS = {
+COUNTERS = {
     "native_calls": "Executions of a graph by native code.",
     "eager_calls": "Executions of a graph that was not compiled.",
     "traces": "Traces made for this process.",
@@ -59,7 +59,7 @@ class Stats:
     graphs: tuple[GraphStats, ...]
 
     def __repr__(self) -> str:
-        text = table([list(_COUNTERS), [f"{getattr(self, name):,}" for name in _COUNTERS]])
+        text = table([list(COUNTERS), [f"{getattr(self, name):,}" for name in COUNTERS]])
         hardware = list(dict.fromkeys(p.hardware for g in self.graphs for p in g.predictions))
         rows = [["key", "name", "state", *hardware, "reason"]]
         for graph in self.graphs:
@@ -73,7 +73,7 @@ class Stats:
         """The snapshot as metrics, as in `prometheus_client.generate_latest(stoker.stats())`."""
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-        for name, text in _COUNTERS.items():
+        for name, text in COUNTERS.items():
             yield CounterMetricFamily(f"stoker_client_{name}", text, getattr(self, name))
         states = GaugeMetricFamily("stoker_client_graphs", "Graphs by state.", labels=["state"])
         for state in get_args(State):

@@ -24,6 +24,8 @@ from stoker._store.files import File, Files, Folder
 # No writer takes this long between starting a variant's files and publishing it.
 ABANDONED_SECONDS = 3600
 _KINDS = ("blobs", "keys", "requests")
+# What else a home holds. All of it counts towards the cap, but a profile is the user's own work.
+_CACHES, _KEPT = ("traces", "checks"), ("profiles",)
 
 
 def open_store(place: str | Path, max_size: int) -> "Store":
@@ -44,6 +46,7 @@ def blob_path(name: str) -> str:
 class Store:
     def __init__(self, place: Path | Files, max_size: int) -> None:
         self.files = Folder(place / "store") if isinstance(place, Path) else place
+        self._home = Folder(place) if isinstance(place, Path) else None
         self.max_size = max_size
         # Bytes that may be written before the size is measured again.
         self._room = 0
@@ -105,20 +108,21 @@ class Store:
             yield from self.files.walk(kind)
 
     def size(self) -> int:
-        return sum(file.size for file in self.walk())
+        return sum(file.size for file in (*self.walk(), *self._beside(_CACHES + _KEPT)))
 
     def count(self) -> int:
         return sum(not file.name.startswith(".") for file in self.files.walk("keys"))
 
     def trim(self) -> None:
-        """Remove the least recently used files until the store is within its cap."""
-        files = sorted(self.walk())
-        total = sum(file.size for file in files)
+        """Remove the least recently used files until the store and its home are within the cap."""
+        caches = set(self._beside(_CACHES))
+        files = sorted((*self.walk(), *caches))
+        total = sum(file.size for file in (*files, *self._beside(_KEPT)))
         goal = self.max_size if total <= self.max_size else self.max_size * 9 // 10
         for file in files:
             partial = file.name.startswith(".")
             if file.used < time.time() - ABANDONED_SECONDS if partial else total > goal:
-                self.files.remove(file.path)
+                (self._home if self._home and file in caches else self.files).remove(file.path)
                 total -= file.size
         # Other processes write too, so look again well before this one alone would fill it.
         self._room = min(self.max_size - total, self.max_size // 20)
@@ -130,6 +134,10 @@ class Store:
             self.files.remove(path)
             raise CorruptError(f"the stored file {name[:12]} is corrupt or truncated")
         return data
+
+    def _beside(self, folders: tuple[str, ...]) -> Iterator[File]:
+        for folder in folders:
+            yield from self._home.walk(folder) if self._home else ()
 
     def _write(self, path: str, data: bytes) -> None:
         self.files.write(path, data)

@@ -4,8 +4,7 @@ import contextlib
 import functools
 import importlib
 import importlib.metadata
-import os
-import threading
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -24,24 +23,19 @@ Artifact = Callable[[tuple[int, ...]], Run]
 # The dtype in which each kind of Python scalar crosses to native code.
 SCALARS = {"float": "float64", "bool": "bool", "int": "int64"}
 # What a client and a worker need for each target. Artifacts load only in the version that made
-# them, so a new pin needs a new key.CODEGEN.
+# them, so a new pin also raises key.OLDEST_CODEGEN.
 _PACKAGES = {
     "iree": ("iree-base-runtime==3.13.0", "iree-base-compiler==3.13.0"),
     "xla": ("jaxlib==0.10.2", "jaxlib==0.10.2"),
 }
 
 
-# A fork waits for a load on another thread, or the child would inherit its import locks for good.
-_loading = threading.RLock()
-os.register_at_fork(
-    before=_loading.acquire,
-    after_in_parent=_loading.release,
-    after_in_child=_loading._at_fork_reinit,  # type: ignore[attr-defined]
-)
-
-
 class NativeError(StokerError):
     """A check inside native code failed. Running the graph uncompiled gives eager's error."""
+
+    @property
+    def lacked_memory(self) -> bool:
+        return bool(re.search("bad_alloc|allocate memory|out of memory|_empty_strided", str(self)))
 
 
 @dataclass(frozen=True)
@@ -76,11 +70,6 @@ def build(graph: Graph, request: BuildRequest) -> Built:
 
 
 def load(target: str, graph: Graph, blobs: Mapping[str, bytes]) -> Artifact:
-    with _loading:
-        return _load(target, graph, blobs)
-
-
-def _load(target: str, graph: Graph, blobs: Mapping[str, bytes]) -> Artifact:
     module = importlib.import_module(f"stoker._targets.{target}.load")
     if target == "inductor":
         return cast(Artifact, module.load(graph, blobs))

@@ -5,6 +5,7 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import re
+import shutil
 import signal
 import tempfile
 import threading
@@ -21,6 +22,8 @@ from stoker._worker.limits import Limits, scrub_environment
 
 _MAX_LOG = 1 << 20
 _WATCH_SECONDS = 0.25
+# This many toolchains are kept for a week after their last use, and any others for an hour.
+_TOOLCHAINS, _WEEK, _HOUR = 4, 7 * 86400, 3600
 # How a compiler reports that the machine, and not the graph, was at fault.
 _MACHINE = {
     "storage": re.compile("No space left on device|Disk quota exceeded"),
@@ -67,6 +70,8 @@ class Engine:
                     )
                     error.cause = next(told, error.cause)
                 raise
+            finally:
+                _remove_old_toolchains()
             return outcome.built, outcome.seconds, _tail(folder / "log")
 
     def _run(self, folder: Path) -> None:
@@ -98,6 +103,16 @@ class Engine:
         if status:
             how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
             raise BuildError(f"the build crashed ({how})", cause="crash")
+
+
+def _remove_old_toolchains() -> None:
+    """Each compiler, CPU level and release has a folder of precompiled headers, of about 150 MB."""
+    with contextlib.suppress(OSError):
+        folders = (runtime_dir() / "toolchain").iterdir()
+        used = {f: max(path.stat().st_mtime for path in (f, *f.iterdir())) for f in folders}
+        for rank, folder in enumerate(sorted(used, key=used.__getitem__, reverse=True)):
+            if time.time() - used[folder] > (_WEEK if rank < _TOOLCHAINS else _HOUR):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _tail(path: Path) -> bytes:

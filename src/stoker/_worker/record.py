@@ -90,6 +90,8 @@ class Offer(msgspec.Struct, frozen=True):
     targets: dict[str, str | None]
     gpus: tuple[str, ...]
     public_key: str | None
+    # The oldest client that can load its code, if that is not only its own release.
+    oldest_codegen: int | None = None
 
     @classmethod
     def here(cls, slots: int, public_key: str | None, levels: Sequence[str] = ()) -> "Offer":
@@ -109,12 +111,18 @@ class Offer(msgspec.Struct, frozen=True):
             lacks,
             _gpus(),
             public_key,
+            key.OLDEST_CODEGEN,
         )
+
+    @property
+    def _codegens(self) -> range:
+        return range(self.oldest_codegen or self.codegen, self.codegen + 1)
 
     @property
     def queues(self) -> list[str]:
         return [
-            _queue(level, target, gpu, self.torch, self.codegen)
+            _queue(level, target, gpu, self.torch, codegen)
+            for codegen in self._codegens
             for level in reversed(self.platforms)
             for target, lack in self.targets.items()
             for gpu in ("", *self.gpus)
@@ -124,7 +132,7 @@ class Offer(msgspec.Struct, frozen=True):
     def objection(self, parts: key.Parts, level: str) -> str | None:
         for name in ("torch", "system", "codegen"):
             theirs, ours = getattr(parts, name), getattr(self, name)
-            if theirs != ours:
+            if theirs not in (self._codegens if name == "codegen" else [ours]):
                 return f"the client's {name} is {str(theirs)[:80]}, the server's is {ours}"
         if level not in self.platforms:
             only = ", ".join(self.platforms)

@@ -1,10 +1,13 @@
 """Loading and calling an artifact. This half needs no compiler, no Dynamo and no disk."""
 
+import _ctypes
 import ctypes
 import functools
+import itertools
 import os
+import sys
+import weakref
 from array import array
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -23,17 +26,16 @@ from stoker._targets.inductor.manifest import Manifest, Site, arranger
 _TENSOR, _INT = 1, 2
 _SCALARS = {"none": 0, "float": 3, "bool": 4, "int": 5}
 _SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
-_libraries: dict[str, ctypes.PyDLL] = {}
-_uses: Counter[int] = Counter()
+_libraries: "weakref.WeakValueDictionary[str, _Library]" = weakref.WeakValueDictionary()
+_files = itertools.count(1)
 
 
 def load(graph: Graph, blobs: Mapping[str, bytes]) -> Artifact:
     manifest = codec.unpack(blobs["manifest"], Manifest, "manifest")
     if "stock library" in blobs:
-        return stock.load(graph, manifest, memory_file(blobs["stock library"]))
-    entry = open_library(blobs["library"]).stoker_entry
-    entry.argtypes, entry.restype = (ctypes.py_object, ctypes.c_ssize_t), ctypes.py_object
-    native = entry(torch.Tensor, object.__basicsize__)
+        return stock.load(graph, manifest, _memory_file(blobs["stock library"])[1])
+    name = digest(blobs["library"])
+    library = _libraries.get(name) or _libraries.setdefault(name, _Library(blobs["library"]))
     sites = [_site(site) for site in manifest.sites]
     arrange = arranger(manifest)
     rows = list(_rows(graph))
@@ -47,7 +49,7 @@ def load(graph: Graph, blobs: Mapping[str, bytes]) -> Artifact:
         table = array("q", (len(symbols), *symbols, len(graph.inputs), *cells, *outputs)).tobytes()
 
         def run(args: list[Any]) -> Sequence[Any] | None:
-            results = native(args, table, run_site)
+            results = library.run(args, table, run_site)
             if type(results) is list:
                 return results if arrange is None else arrange(args, results)
             if results is None:
@@ -59,22 +61,36 @@ def load(graph: Graph, blobs: Mapping[str, bytes]) -> Artifact:
     return for_symbols
 
 
-def memory_file(data: bytes) -> str:
-    """A path to these bytes that needs no disk. It stays open: the dynamic loader knows a library
-    by its path, and would answer a path used twice with the old code."""
+class _Library:
+    """A loaded artifact, which is unloaded with the last graph that uses it."""
+
+    def __init__(self, data: bytes) -> None:
+        descriptor, path = _memory_file(data)
+        try:
+            library = ctypes.PyDLL(path)
+        finally:
+            os.close(descriptor)
+        entry = library["stoker_entry"]
+        entry.argtypes, entry.restype = (ctypes.py_object, ctypes.c_ssize_t), ctypes.py_object
+        # Nothing else may keep this function, which cannot even be freed without the library.
+        self.run = entry(torch.Tensor, object.__basicsize__)
+        self._handle = library._handle
+
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit a daemon thread may still be inside.
+        if not exiting() and hasattr(self, "_handle"):
+            del self.run
+            _ctypes.dlclose(self._handle)
+
+
+def _memory_file(data: bytes) -> tuple[int, str]:
+    """A descriptor of these bytes that needs no disk, and a path to it. The dynamic loader would
+    answer a path used twice with the old code, so each is spelled in a way of its own."""
     descriptor = os.memfd_create("stoker")
     with open(descriptor, "wb", closefd=False) as file:
         file.write(data)
-    # Code that closes every descriptor, as a daemon does, frees numbers that were used before.
-    _uses[descriptor] += 1
-    return f"/proc/self/fd{'/' * _uses[descriptor]}{descriptor}"
-
-
-def open_library(library: bytes) -> ctypes.PyDLL:
-    name = digest(library)
-    if name not in _libraries:
-        _libraries[name] = ctypes.PyDLL(memory_file(library))
-    return _libraries[name]
+    spelling = f"{next(_files):b}".replace("0", "/").replace("1", "./")
+    return descriptor, f"/proc/self/fd/{spelling}{descriptor}"
 
 
 def _rows(graph: Graph) -> Iterator[Any]:

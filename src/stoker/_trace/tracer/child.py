@@ -22,16 +22,20 @@ from torch._dynamo.variables.torch_function import torch_function_mode_stack_sta
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import CompileContext, TracingContext, compile_context
 from torch.fx.experimental import _config as shapes_config
+from torch.utils._python_dispatch import _disable_current_modes
 
 from stoker._capture import dynamo, recurrent
-from stoker._capture.background import frame, guard_source, identity
-from stoker._capture.background.cases import Case
-from stoker._capture.background.record import Envelope, Global, Record, library_versions
 from stoker._errors import UnsupportedError, describe
 from stoker._fx.encode import addresses_storage, encode
 from stoker._graph import codec, model, ops
 from stoker._runtime import overlap
+from stoker._runtime.checks import examples
 from stoker._runtime.dispatch import symbol_reader
+from stoker._trace import conditions, frame, identity
+from stoker._trace.record import Envelope, Global, Record, Traced, library_versions, source_digests
+from stoker._trace.tracer import assumptions, guard_source
+from stoker._trace.tracer.lookups import Lookups
+from stoker._trace.tracer.reads import Reads
 
 _CONFIG = {
     # By default, a hook that is added after tracing goes unnoticed.
@@ -46,35 +50,39 @@ _LIBRARIES = ("torch", "_operator", "operator", "math", "builtins", "einops")
 
 def trace(
     call: tuple[Any, tuple[Any, ...], dict[str, Any]],
-    case: Case,
+    tensors: list[torch.Tensor],
     varying: frozenset[int],
     history: bytes | None,
     dynamic: bool | None,
-) -> bytes:
-    """A pickled Envelope. Raises UnsupportedError where the in-process route is needed."""
-    data, has_sequences = _trace(call, case, varying, history, dynamic)
+) -> Traced:
+    """`varying` numbers the dimensions of `tensors`. Raises UnsupportedError where Dynamo has to
+    run in the caller's process."""
+    traced, has_sequences = _trace(call, tensors, varying, history, dynamic)
     if has_sequences and dynamic is not False:
-        # Batch and time always vary, down to 1, so one trace is made for all of their sizes.
-        with contextlib.suppress(Exception), dynamo.size_oblivious(True):
-            return _trace(call, case, frozenset(range(len(case.sizes))), history, dynamic)[0]
-    return data
+        # Batch and time always vary, down to 1, so one trace is made for all of their sizes. A
+        # model that treats a size of 1 apart refuses that, and keeps the first trace.
+        everything = frozenset(range(sum(tensor.dim() for tensor in tensors)))
+        with contextlib.suppress(UnsupportedError, RuntimeError), dynamo.size_oblivious(True):
+            return _trace(call, tensors, everything, history, dynamic)[0]
+    return traced
 
 
 def _trace(
     call: tuple[Any, tuple[Any, ...], dict[str, Any]],
-    case: Case,
+    tensors: list[torch.Tensor],
     varying: frozenset[int],
     history: bytes | None,
     dynamic: bool | None,
-) -> tuple[bytes, bool]:
+) -> tuple[Traced, bool]:
     memory = pickle.loads(history) if history else pgo.CodeState()
     pgo._CODE_STATE = collections.defaultdict(lambda: memory)
     if dynamic is None:
-        dims = [(tensor, dim) for tensor in case.tensors for dim in range(tensor.dim())]
+        dims = [(tensor, dim) for tensor in tensors for dim in range(tensor.dim())]
         for tensor, dim in (dims[place] for place in varying):
             torch._dynamo.maybe_mark_dynamic(tensor, dim)
     shapes_config.use_duck_shape = False
-    backend, recording = _Backend(), guard_source.Recording()
+    reads, lookups, recording = Reads(), Lookups(), guard_source.Recording()
+    backend = _Backend(reads)
     with (
         torch._dynamo.config.patch(_CONFIG),
         contextlib.nullcontext() if dynamic is None else set_enable_dynamic(dynamic),
@@ -83,18 +91,26 @@ def _trace(
         utils.dynamo_timed("stoker"),
         torch_function_mode_stack_state_mgr,
         compile_context(CompileContext(convert_frame.get_compile_id({}))),
+        lookups.watching(),
     ):
-        output = _run_dynamo(call, backend)
+        with reads.watching():
+            output = _run_dynamo(call, backend)
+        lookups.note_bytecode(output.bytecode)
         with recording.active():
             output.build_guards(frame.call.__code__, strict_error=True)
     if not backend.fields:
         raise UnsupportedError("it has no tensor operations of its own")
-    writer = guard_source.Writer(recording, set(output.graph_capture_output().traced_code))
-    guards = writer.write(backend.conditions)
+    entered = set(output.graph_capture_output().traced_code)
+    writer = guard_source.Writer(recording, entered, lookups)
+    writer.write(backend.conditions)
+    scope = {**conditions.NAMESPACE, "G": vars(frame), "C": writer.constants, "K": writer.objects}
+    scope["L"] = dict(zip(("function", "args", "kwargs"), call))
+    assumed = assumptions.Locator(writer, reads, lambda text: eval(text, scope)).written()
     names = writer.globals | _globals_read(output.bytecode)
     found = {name: _global(name, output.bytecode) for name in sorted(names) if name in vars(frame)}
     record = Record(
-        guards=marshal.dumps(guards),
+        guards=marshal.dumps(writer.code(assumed)),
+        assumptions=[expected for _, expected, always in assumed if not always],
         constants=writer.constants,
         fingerprints=writer.fingerprints,
         bytecode=marshal.dumps(output.bytecode.replace(co_consts=())),
@@ -109,10 +125,20 @@ def _trace(
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise UnsupportedError(f"a guarded value cannot be saved: {describe(error)}") from None
     named = {name for kind, name in found.values() if kind == "module"}
-    needed = writer.modules | pickler.modules | named
+    sources = source_digests(_modules_of(entered))
+    needed = writer.modules | pickler.modules | named | sources.keys()
     modules = sorted(name for name in needed if name.partition(".")[0] != "stoker")
-    envelope = Envelope(modules, library_versions(modules), buffer.getvalue())
-    return pickle.dumps(envelope), backend.has_sequences
+    envelope = Envelope(modules, library_versions(modules), sources, buffer.getvalue())
+    return Traced(envelope, reads.local, example=backend.example), backend.has_sequences
+
+
+def _modules_of(entered: set[types.CodeType]) -> list[str]:
+    """Versions stand for the sources of Python, torch and stoker."""
+    files = {code.co_filename for code in entered}
+    modules = [m for m in sys.modules.copy().values() if isinstance(m, types.ModuleType)]
+    found = (m for m in modules if vars(m).get("__file__") in files and identity.importable(m))
+    names = {module.__name__ for module in found if not identity.is_fixed(module)}
+    return sorted(name for name in names if name.partition(".")[0] != "stoker")
 
 
 def _run_dynamo(call: tuple[Any, ...], backend: "_Backend") -> Any:
@@ -128,8 +154,8 @@ def _run_dynamo(call: tuple[Any, ...], backend: "_Backend") -> Any:
             restart_reasons=set(),
         )
     except exc.BackendCompilerFailed as error:
-        raise UnsupportedError(describe(error.inner_exception)) from None
-    except exc.TorchDynamoException as error:
+        raise error.inner_exception from None
+    except (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UnsupportedError(f"it has a graph break ({cause})") from None
 
@@ -139,13 +165,16 @@ class _Backend:
 
     __name__ = "stoker"
 
-    def __init__(self) -> None:
+    def __init__(self, reads: Reads) -> None:
+        self.reads = reads
+        self.example: list[Any] | None = None
         self.fields: dict[str, Any] = {}
         self.conditions: list[str] = []
         self.has_sequences = False
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         _check_everything_is_guarded(module)
+        assumptions.assume_unpatched(module, self.reads)
         if dynamo.enters_autocast(module):
             self.conditions = [
                 f"torch.get_autocast_dtype({device!r}) == {torch.get_autocast_dtype(device)}"
@@ -196,6 +225,9 @@ class _Backend:
         assumed = (tensors, written, addresses_storage(module))
         signature = overlap.signature_reader(*assumed)
         values = [v.node.hint if isinstance(v, torch.SymInt) else v for v in inputs]
+        if examples.runs_unnoticed(graph):
+            with _disable_current_modes():
+                self.example = examples.detached(graph, [*values, *literals])
         self.fields = {
             "graph": codec.pack(graph),
             "literals": literals,

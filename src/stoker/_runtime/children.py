@@ -1,4 +1,4 @@
-"""A forked child that holds a snapshot of one call, and traces it when told to."""
+"""A forked child that holds a snapshot of the process, and works on it when told to."""
 
 import contextlib
 import importlib._bootstrap
@@ -13,7 +13,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from stoker._runtime import forking
+from stoker._errors import describe
+from stoker._runtime import openmp
 
 TIMEOUT = 900
 # What a child may allocate beyond what it inherits.
@@ -23,7 +24,7 @@ MAX_MEMORY = 8 << 30
 class Child:
     def __init__(self, work: Callable[[Any], object]) -> None:
         """In the child, `work` takes what `ask` sends, and gives what `ask` returns."""
-        forking.install()
+        openmp.settle()
         self.channel, theirs = socket.socketpair()
         with theirs, warnings.catch_warnings():
             # Python warns of forking beside threads. `_isolate` and the timeout answer for that.
@@ -37,17 +38,27 @@ class Child:
                 _serve(theirs, work)
 
     def ask(self, order: object) -> Any:
-        """Raises ChildProcessError if the child crashes or hangs."""
+        """Raises ChildProcessError if the child raises, crashes or hangs."""
         try:
             self.channel.settimeout(TIMEOUT)
             _send(self.channel, order)
-            return _receive(self.channel)
+            answer = _receive(self.channel)
         except TimeoutError:
             raise ChildProcessError(f"the tracing process hung for {TIMEOUT:g} s") from None
         except (OSError, EOFError):
-            raise ChildProcessError("the tracing process crashed") from None
+            raise ChildProcessError(f"the tracing process crashed{self._cause()}") from None
         finally:
             self.end()
+        if isinstance(answer, ChildProcessError):
+            raise answer
+        return answer
+
+    def _cause(self) -> str:
+        with contextlib.suppress(ChildProcessError):
+            ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+            if ended and ended.si_code != os.CLD_EXITED:
+                return f" ({signal.strsignal(ended.si_status)})"
+        return ""
 
     def end(self) -> None:
         self.channel.close()
@@ -80,7 +91,11 @@ def _serve(channel: socket.socket, work: Callable[[Any], object]) -> NoReturn:
         order = _receive(channel)
         # Ends a child whose parent has gone.
         signal.alarm(int(TIMEOUT) + 5)
-        _send(channel, work(order))
+        try:
+            _send(channel, work(order))
+        except BaseException as error:
+            cause = "ran out of memory" if isinstance(error, MemoryError) else describe(error)
+            _send(channel, ChildProcessError(f"the tracing process failed: {cause}"))
     finally:
         os._exit(0)
 

@@ -20,6 +20,6 @@ def compile(model: Callable[..., Any] | None = None, **arguments: Any) -> Any:
     """
     if model is None:
         return functools.partial(compile, **arguments)
-    from stoker._capture.background import wrappers
+    from stoker._trace import wrappers
 
     return wrappers.wrap(model, arguments)

@@ -8,11 +8,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from stoker._capture.background import record
-from stoker._capture.background.record import Envelope
 from stoker._errors import CorruptError, StokerError
 from stoker._paths import write_atomically
 from stoker._protocol import platform
+from stoker._settings import Settings
+from stoker._store import Store
+from stoker._trace import record
+from stoker._trace.record import Envelope
 
 # For one function. The least recently used go first.
 MAX_FILES = 64
@@ -47,12 +49,14 @@ def read(path: Path) -> Envelope:
     return envelope
 
 
-def write(place: Path, data: bytes) -> None:
+def write(place: Path, envelope: Envelope, settings: Settings) -> None:
+    data = pickle.dumps(envelope)
     for each in (place.parent.parent, place.parent, place):
         each.mkdir(mode=0o755, parents=True, exist_ok=True)
     write_atomically(place / _name(data), data)
     for path in paths(place)[MAX_FILES:]:
         path.unlink(missing_ok=True)
+    Store(settings.home, settings.max_size).trim()
 
 
 def _name(data: bytes) -> str:

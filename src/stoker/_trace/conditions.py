@@ -1,18 +1,28 @@
-"""What the guards of a saved trace call."""
+"""What the guards and assumptions of a saved trace call."""
 
 import gc
 import json
 import math
+import os
+import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from stoker._capture.background.identity import fingerprint
+from stoker._trace import identity
+from stoker._trace.identity import fingerprint
 
 _C: Any = torch._C
 _guards = _C._dynamo.guards
 UNBOUND = object()
+ABSENT = NotImplemented
+TORCH_NAMESPACES: tuple[Any, ...] = (
+    *(torch.Tensor, torch, torch.nn.functional),
+    *(torch.linalg, torch.special, torch.fft),
+)
+_READABLE = (types.FunctionType, property, staticmethod, classmethod, types.MethodDescriptorType)
 # What `mark_dynamic` and its relatives leave on a tensor.
 MARKS = frozenset(
     f"_dynamo_{name}_indices"
@@ -136,7 +146,55 @@ def class_member(kind: type, name: str) -> Any:
     return function.__code__
 
 
+def member(holder: Any, name: str) -> Any:
+    """An attribute, or ABSENT. That of a class is taken as it was written, and is not run."""
+    if not isinstance(holder, type):
+        return getattr(holder, name, ABSENT)
+    bases = (*holder.__mro__, *type(holder).__mro__)
+    found = next((vars(base)[name] for base in bases if name in vars(base)), ABSENT)
+    if type(found) is types.FunctionType and identity.is_fixed(found):
+        # Importing Dynamo swaps some of torch's methods for others of its own.
+        return found if name not in ("__init__", "__setstate__") else "torch's"
+    opaque = hasattr(type(found), "__get__") and not isinstance(found, _READABLE)
+    return type(found) if opaque else found
+
+
+def outline(holder: Any, name: str) -> Any:
+    """The same, but only the type of a value, which has a guard of its own or was not used."""
+    found = member(holder, name)
+    return found if found is ABSENT or isinstance(found, _READABLE) else type(found).__qualname__
+
+
+def behaviour(function: types.FunctionType) -> tuple[Any, ...]:
+    return function, function.__defaults__, function.__kwdefaults__, identity.cells(function)
+
+
+def torch_members(names: Sequence[tuple[int, str]]) -> str:
+    found = (member(TORCH_NAMESPACES[place], name) for place, name in names)
+    return repr([(identity.is_fixed(each), getattr(each, "__name__", "")) for each in found])
+
+
+def namespace(
+    scope: dict[str, Any], constants: list[Any], identities: Identities
+) -> dict[str, Any]:
+    """The globals of a trace's guards."""
+    return {
+        **NAMESPACE,
+        "G": scope,
+        "C": constants,
+        "K": identities.objects,
+        "bind": identities.bind,
+    }
+
+
 NAMESPACE: dict[str, Any] = {
+    "modules": sys.modules,
+    "environ": os.environ,
+    "fingerprint": fingerprint,
+    "member": member,
+    "outline": outline,
+    "behaviour": behaviour,
+    "torch_members": torch_members,
     "torch": torch,
     "math": math,
     "inf": math.inf,

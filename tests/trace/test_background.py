@@ -22,8 +22,10 @@ from support import cli, free_port, only_native_calls, run_script, until
 from torch import nn
 
 import stoker
-from stoker._capture.background import child, forked
-from stoker._capture.background.queue import MAX_CHILDREN, queue
+from stoker._runtime import children as forked
+from stoker._runtime.tasks import runner
+from stoker._trace.scheduler import MAX_CHILDREN, snapshots
+from stoker._trace.tracer import child
 
 SYNC = {"policy": "sync", "strict": True}
 SCRIPT = """
@@ -96,7 +98,7 @@ def test_ragged_batches_settle_on_a_few_artifacts():
         for _ in range(150):
             x, scale = torch.randn(chance.randint(1, 6), chance.randint(2, 40), 8), chance.random()
             torch.testing.assert_close(run(x, scale), (layer(x) * scale).tanh())
-            assert len(queue.snapshots) <= MAX_CHILDREN
+            assert len(snapshots()) <= MAX_CHILDREN
 
     for _ in range(3):
         serve()
@@ -107,7 +109,7 @@ def test_ragged_batches_settle_on_a_few_artifacts():
 
 
 def test_the_most_called_case_is_traced_first():
-    with stoker._runtime.registry.registry.changed:
+    with runner._changed:
         rare, hot = stoker.compile(torch.sin, name="rare"), stoker.compile(torch.cos, name="hot")
         for run in (rare, hot, hot, hot):
             run(torch.ones(2))

@@ -8,8 +8,8 @@ import builtins
 import contextlib
 import ctypes
 import dis
+import inspect
 import re
-import sys
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -19,8 +19,9 @@ from unittest.mock import patch
 import torch
 from torch._dynamo import guards as dynamo_guards
 
-from stoker._capture.background import checks, identity
 from stoker._errors import UnsupportedError
+from stoker._trace import conditions, identity
+from stoker._trace.tracer import lookups
 
 _C: Any = torch._C
 _MANAGERS = [getattr(_C._dynamo.guards, f"{kind}GuardManager") for kind in ("", "Root", "Dict")]
@@ -70,6 +71,7 @@ _LEAVES = {
 }
 _RELATIONS = ("object_aliasing", "no_tensor_aliasing", "storage_overlapping", "symbolic_shape")
 _LOCALS = ("args", "kwargs", "function")
+_LOCALS_LINE = "L = {'function': function, 'args': args, 'kwargs': kwargs}"
 
 
 @dataclass
@@ -132,34 +134,48 @@ class Recording:
 class Writer:
     """Writes `check(function, args, kwargs)`, and collects what it refers to."""
 
-    def __init__(self, recording: Recording, traced_code: set[types.CodeType]) -> None:
-        self.recording, self.traced_code = recording, traced_code
+    def __init__(
+        self, recording: Recording, traced_code: set[types.CodeType], found: lookups.Lookups
+    ) -> None:
+        self.recording, self.traced_code, self.lookups = recording, traced_code, found
         self.lines: list[str] = []
         self.constants: list[Any] = []
+        # What the guards hold by identity, and the fingerprint of each.
+        self.objects: list[Any] = []
         self.fingerprints: list[bytes] = []
         # Globals of the traced frame that the checks read, and other modules that they name.
         self.globals: set[str] = set()
         self.modules: set[str] = set()
         self._places: dict[int, int] = {}
         self._classes: set[type] = set()
-        self._tensors: list[tuple[str, checks.TensorSpec]] = []
+        self._tensors: list[tuple[str, conditions.TensorSpec]] = []
         self._written: set[str] = set()
 
-    def write(self, extra: list[str]) -> types.CodeType:
+    def write(self, extra: list[str]) -> None:
         root = self.recording.root
         for condition in extra:
             self._require(condition)
         self._leaves(root)
         # Arguments go first, because most often they are what tells two traces apart.
         self._group([value for value in root.children if _is_argument(value)])
-        self.lines.append("L = {'function': function, 'args': args, 'kwargs': kwargs}")
+        self.lines.append(_LOCALS_LINE)
         for expression in self.recording.expressions:
             self._expression(expression)
         self._group([value for value in root.children if not _is_argument(value)])
         for name, args in self.recording.relations:
             self._relation(name, args)
+
+    def code(self, assumptions: list[tuple[str, bytes, bool]]) -> types.CodeType:
+        """Defines `check`, and `assumed`, which gives the values that are compared only once."""
+        for expression, expected, always in assumptions:
+            if always:
+                self._require(f"fingerprint({expression}) == {expected!r}")
+        once = "".join(f"{expression}, " for expression, _, always in assumptions if not always)
         body = "".join(f"    {line}\n" for line in self.lines)
-        source = f"def check(function, args, kwargs):\n{body}    return True\n"
+        source = (
+            f"def check(function, args, kwargs):\n{body}    return True\n"
+            f"def assumed(function, args, kwargs):\n    {_LOCALS_LINE}\n    return ({once})\n"
+        )
         return compile(source, "<stoker guards>", "exec")
 
     def constant(self, value: object) -> str:
@@ -178,12 +194,12 @@ class Writer:
             self._visit(value, self.recording.root)
         if self._tensors:
             variables, specs = zip(*self._tensors)
-            self._require(f"{self.constant(checks.Tensors(specs))}({', '.join(variables)})")
+            self._require(f"{self.constant(conditions.Tensors(specs))}({', '.join(variables)})")
             self._tensors = []
 
     def _visit(self, value: _Value, parent: _Value) -> None:
         example: Any = value.arguments.get("example_value")
-        if parent.variable == "G" and _is_dynamos_own(example):
+        if parent.variable == "G" and inspect.ismodule(example) and identity.is_dynamos(example):
             # Dynamo's stand-ins for builtins, which eager never runs. torch's version covers them.
             return
         access = self._access(value, parent)
@@ -194,12 +210,28 @@ class Writer:
             self.lines.append(f"{value.variable} = {access}")
         if value.arguments["guard_manager_enum"].name == "DICT_GUARD_MANAGER":
             self._same(f"type({value.variable})", type(example))
-            self._require(f"len({value.variable}) == {len(example)}")
+            if not self._by_key(value):
+                self._require(f"len({value.variable}) == {len(example)}")
         if value.accessor == "code_manager":
             self._same_globals(parent)
         self._leaves(value)
         for child in value.children:
             self._visit(child, value)
+
+    def _by_key(self, value: _Value) -> bool:
+        """Turns guards on a dictionary's length and places into guards on its keys, if those do."""
+        example: Any = value.arguments["example_value"]
+        entries = [child for child in value.children if child.accessor == "get_value_manager"]
+        if not self.lookups.only_keys_matter(example):
+            return False
+        keys = [list(dict.keys(example))[entry.arguments["index"]] for entry in entries]
+        if not all(map(lookups.is_nameable, keys)):
+            return False
+        for entry, key in zip(entries, keys):
+            entry.accessor, entry.arguments["key"] = "dict_getitem_manager", key
+        value.children = [c for c in value.children if c.accessor != "get_key_manager"]
+        value.leaves = [leaf for leaf in value.leaves if "length_check" not in leaf[0]]
+        return True
 
     def _access(self, value: _Value, parent: _Value) -> str:
         given = value.arguments
@@ -210,7 +242,7 @@ class Writer:
         if value.accessor == "lambda_manager":
             function = given["python_lambda"]
             if isinstance(given["example_value"], types.ModuleType) and function.__defaults__:
-                return self._module(given["example_value"])
+                return self.module(given["example_value"])
             form = _LAMBDAS.get(function.__code__.co_names)
         else:
             form = _ACCESSORS.get(value.accessor)
@@ -231,20 +263,20 @@ class Writer:
                 return f"{parent.variable}.{key}"
         return form.format(parent.variable, self.constant(key))
 
-    def _module(self, module: types.ModuleType) -> str:
+    def module(self, module: types.ModuleType) -> str:
         self.modules.add(module.__name__)
         return f"modules[{module.__name__!r}]"
 
     def _same_globals(self, holder: _Value) -> None:
         """Equal code in another module reads other globals than those that are guarded."""
         scope = getattr(holder.arguments.get("example_value"), "__globals__", {})
-        module = sys.modules.get(scope.get("__name__", ""))
-        if module is not None and vars(module) is scope:
-            self._require(f"{holder.variable}.__globals__ is {self._module(module)}.__dict__")
+        if module := identity.module_of(scope):
+            self._require(f"{holder.variable}.__globals__ is {self.module(module)}.__dict__")
 
     def _same(self, expression: str, expected: object) -> None:
         if id(expected) not in self._places:
             self._places[id(expected)] = len(self.fingerprints)
+            self.objects.append(expected)
             self.fingerprints.append(identity.fingerprint(expected))
         place = self._places[id(expected)]
         self._require(f"{expression} is K[{place}] or bind({place}, {expression})")
@@ -287,10 +319,10 @@ class Writer:
             case "mapping_keys":
                 return f"list({variable}.keys()) == {self.constant(list(first.keys()))}"
             case "dict_version":
-                contents = checks.DictContents(checks.dict_contents(first))
+                contents = conditions.DictContents(conditions.dict_contents(first))
                 return f"{self.constant(contents)}({variable})"
             case "dispatch_key_set":
-                return f"dispatch_keys({variable}) == {checks.dispatch_keys(first)}"
+                return f"dispatch_keys({variable}) == {conditions.dispatch_keys(first)}"
             case "tensor_match":
                 self._tensor(variable, *args)
             case "dimension_marking" if not any(entry[0] for entry in args[2].values()):
@@ -298,7 +330,9 @@ class Writer:
                 return f"MARKS.isdisjoint({variable}.__dict__) or {marked}"
             case "global_state":
                 any_threads = not any("get_num_threads" in c.co_names for c in self.traced_code)
-                return f"{self.constant(checks.GlobalState(first.__getstate__(), any_threads))}()"
+                return (
+                    f"{self.constant(conditions.GlobalState(first.__getstate__(), any_threads))}()"
+                )
             case "torch_function_mode_stack" | "default_device":
                 if _C._len_torch_function_stack():
                     raise UnsupportedError("a torch function mode or default device is active")
@@ -316,17 +350,20 @@ class Writer:
         kind, keys = rest[-2:]
         self._same(f"type({variable})", kind)
         facts = (str(tensor.dtype), str(tensor.device), tensor.requires_grad)
-        spec = (*facts, checks.dispatch_keys(keys), tuple(sizes), tuple(strides))
+        spec = (*facts, conditions.dispatch_keys(keys), tuple(sizes), tuple(strides))
         if all(variable != known for known, _ in self._tensors):
             self._tensors.append((variable, spec))
 
     def _expression(self, expression: str) -> None:
         code = compile(expression, "", "eval")
         names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_NAME"}
-        if names - {"L", "G", *checks.NAMESPACE, *vars(builtins)}:
+        if names - {"L", "G", *conditions.NAMESPACE, *vars(builtins)}:
             raise UnsupportedError(f"the guard {expression} cannot be saved")
-        self.globals.update(re.findall(r"\bG\['(\w+)'\]", expression))
+        self.note_globals(expression)
         self._require(expression)
+
+    def note_globals(self, expression: str) -> None:
+        self.globals.update(re.findall(r"\bG\['(\w+)'\]", expression))
 
     def _relation(self, name: str, args: tuple[Any, ...]) -> None:
         managers = args[:2] if name == "object_aliasing" else args[0]
@@ -349,7 +386,3 @@ def _is_argument(value: _Value) -> bool:
 def _at(address: int) -> Any:
     """The guarded object, which Dynamo has just read from a live value."""
     return ctypes.cast(address, ctypes.py_object).value
-
-
-def _is_dynamos_own(value: object) -> bool:
-    return isinstance(value, types.ModuleType) and value.__name__.startswith("torch._dynamo")

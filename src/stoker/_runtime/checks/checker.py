@@ -1,0 +1,172 @@
+"""When a graph's variants are checked, and what follows from the verdict.
+
+A call that finds no code leaves an example, on which the code is checked in the background when it
+comes. Where there is no example, the variant's first call runs both ways.
+"""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from stoker._fx import interpret
+from stoker._graph import expr, model
+from stoker._log import warn_once
+from stoker._runtime import ledger, openmp
+from stoker._runtime.checks import examples, trials, verdicts
+from stoker._runtime.checks.examples import Example
+from stoker._runtime.checks.verdicts import Slower, Verdict
+from stoker._runtime.frozen import NotPrepared
+from stoker._runtime.tasks import Task, runner
+from stoker._runtime.variants import Loaded, Symbols, Variants
+from stoker._runtime.weights import Stamp
+
+# How many calls verify=True compares, and how many may be inconclusive before the default gives up.
+CALLS = 3
+# Code is clearly slower if the best of its runs takes this much longer than the best uncompiled.
+_SLOWER, _TIMINGS = 1.5, 5
+
+
+class Checker:
+    def __init__(self, variants: Variants) -> None:
+        self.variants, self.graph, self.settings = variants, variants.graph, variants.settings
+        self._example: Example | None = None
+
+    @functools.cached_property
+    def _in_background(self) -> bool:
+        return self.settings.verify is None and examples.runs_unnoticed(self.graph)
+
+    def expect(self, symbols: Symbols, args: Sequence[Any]) -> None:
+        """Keep this call for the code that is on its way."""
+        if self._example is None and not self.settings.waits and self._in_background:
+            self._example = Example(self.graph, symbols, args)
+
+    def forget(self, symbols: Symbols) -> None:
+        if (example := self._example) and example.symbols == symbols:
+            self._example = None
+
+    def admit(self, loaded: Loaded) -> None:
+        """Put newly loaded code in the table, with the checks that it still has to pass."""
+        verify, example = self.settings.verify, self._example
+        verdict = verdicts.read(self.settings.home, loaded.variant) if verify is None else None
+        if verdict is not None:
+            if not self._rejects(verdict):
+                self.variants.add(replace(loaded, slow=self._slow_sizes(verdict)))
+        elif example and expr.hold(loaded.variant.guards, example.symbols):
+            self._example = None
+            self.variants.add(replace(loaded, trials=CALLS, held=True))
+            work = functools.partial(self._check_example, loaded, example)
+            runner.add(Task("compute", self.variants.row, work))
+        else:
+            self.variants.add(replace(loaded, trials=0 if verify is False else CALLS))
+
+    def trial(
+        self, loaded: Loaded, symbols: Symbols, args: list[Any], uncompiled: trials.Uncompiled
+    ) -> Sequence[Any]:
+        """A call that is also a check. Its results are the uncompiled graph's."""
+        row, exacting = self.variants.row, self.settings.verify is True
+        if loaded.frozen:
+            loaded.frozen.inputs(args, self.settings.waits)
+        native = loaded.run(symbols, wait=True)
+        try:
+            outcome = trials.run(self.graph, native, uncompiled, args, exacting)
+        except Exception:
+            row.eager_calls += 1
+            raise
+        verdict = Verdict(outcome.difference)
+        if outcome.conclusive and not exacting:
+            verdicts.write(self.settings.home, loaded.variant, verdict)
+        if outcome.conclusive and self._rejects(verdict):
+            row.count_eager()
+            return outcome.results
+        row.native_calls += 1
+        left = 0 if outcome.conclusive and not exacting else loaded.trials - 1
+        self.variants.change(loaded.variant, trials=left)
+        if not outcome.conclusive and not left:
+            message = f"the native code of {row.name} could not be compared with eager's"
+            warn_once(message, f"{message}, and is used unchecked; STOKER_LOG=info says more")
+        elif not left and outcome.ratio > _SLOWER and self._minds_speed and self._in_background:
+            example = Example(self.graph, symbols, args)
+            runner.add(Task("compute", None, lambda: self._check_example(loaded, example)))
+            runner.start()
+        return outcome.results
+
+    def _check_example(self, loaded: Loaded, example: Example) -> None:
+        try:
+            with runner.computing():
+                verdict = self._verdict(loaded, example)
+            if verdict is not None:
+                verdicts.write(self.settings.home, loaded.variant, verdict)
+                if not self._rejects(verdict):
+                    self.variants.change(loaded.variant, trials=0, slow=self._slow_sizes(verdict))
+        finally:
+            self.variants.change(loaded.variant, held=False)
+
+    def _verdict(self, loaded: Loaded, example: Example) -> Verdict | None:
+        """None if the weights went or changed meanwhile. A call is then checked instead."""
+        if (found := example.inputs()) is None:
+            return None
+        (args, weights), written = found, model.mutated_inputs(self.graph)
+        held, stamp = [weight.untyped_storage() for weight in weights], Stamp(weights)
+        native = loaded.run(example.symbols, wait=True)
+        uncompiled = interpret.Uncompiled(self.graph.body)
+        inputs = functools.partial(examples.with_copies, self.graph, args, written)
+        try:
+            # The other cores are the user's, and one thread's CPU time is safe from their load.
+            with openmp.one_core():
+                if loaded.frozen:
+                    loaded.frozen.inputs(args, wait=True)
+                _ = uncompiled.program
+                outcome = trials.run(self.graph, native, uncompiled, inputs(), exacting=False)
+                ratio = outcome.ratio if outcome.conclusive and not outcome.difference else 0
+                if ratio > _SLOWER and self._minds_speed:
+                    ratio = _ratio(native, uncompiled, inputs, time.thread_time)
+            if ratio > _SLOWER and self._minds_speed:
+                ratio = _ratio(native, uncompiled, inputs, time.perf_counter)
+        except (NotPrepared, RuntimeError, IndexError, ValueError):
+            # The example's own call failed too, or the weights are not ready.
+            return None
+        if not outcome.conclusive or not stamp.holds(weights):
+            return None
+        del held
+        slow = ratio > _SLOWER and self._minds_speed
+        slower = Slower(verdicts.this_host(), example.symbols, ratio) if slow else None
+        return Verdict(outcome.difference, slower)
+
+    @property
+    def _minds_speed(self) -> bool:
+        return not self.settings.strict and not self.settings.target_chosen
+
+    def _rejects(self, verdict: Verdict) -> bool:
+        if verdict.difference is not None:
+            self.variants.set_aside(f"verify found that native code differs: {verdict.difference}")
+        return verdict.difference is not None
+
+    def _slow_sizes(self, verdict: Verdict) -> frozenset[Symbols]:
+        slower, row = verdict.slower, self.variants.row
+        if slower is None or not self._minds_speed or slower.host != verdicts.this_host():
+            return frozenset()
+        sizes = f" at the sizes {list(slower.symbols)}" * bool(slower.symbols)
+        reason = f"native code takes {slower.ratio:.1f} times as long on this host{sizes}"
+        if slower.symbols:
+            ledger.excused(row.name, reason)
+        else:
+            row.note, row.excused = reason, True
+        return frozenset([slower.symbols])
+
+
+def _ratio(
+    native: Callable[[list[Any]], object],
+    uncompiled: Callable[[list[Any]], object],
+    inputs: Callable[[], list[Any]],
+    clock: Callable[[], float],
+) -> float:
+    best = [math.inf, math.inf]
+    for _ in range(_TIMINGS):
+        for place, run in enumerate((native, uncompiled)):
+            args, began = inputs(), clock()
+            run(args)
+            best[place] = min(best[place], clock() - began)
+    return best[0] / max(best[1], 1e-9)

@@ -1,0 +1,204 @@
+"""The one owner of the client's background work. It knows about threads, `fork` and exit."""
+
+import atexit
+import contextlib
+import os
+import random
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+
+from stoker._errors import describe
+from stoker._log import failed, log
+
+# The range of pauses between attempts, and how many attempts are waited for.
+_FIRST_PAUSE, _LAST_PAUSE = 0.5, 30.0
+PATIENCE = 2
+# Only an import that needs a module which the forking thread is importing takes this long.
+_FORK_SECONDS = 30
+
+
+class Again(Exception):
+    """Raised by a task that is to be tried again after a pause."""
+
+
+class Task:
+    """A piece of background work. The tasks of one lane run one at a time, the most urgent first.
+
+    `subject` is the row of `stats()` that is pending for as long as the task is.
+    """
+
+    def __init__(self, lane: Hashable, subject: object, work: Callable[[], object]) -> None:
+        self.lane, self.subject = lane, subject
+        self.work: Callable[[], object] | None = work
+        self.urgency = 0
+        # A held task counts as work to come, but does not start.
+        self.held = False
+        self.attempts = 0
+        self.running = self.stalled = False
+        self.due = 0.0
+
+    @property
+    def done(self) -> bool:
+        return self.work is None
+
+    def after_fork(self) -> None:
+        """Called in a child, which runs the task anew unless this cancels it."""
+
+    def at_exit(self) -> None:
+        """Hand over unfinished work, without waiting."""
+
+
+class _Runner:
+    def __init__(self) -> None:
+        self.tasks: tuple[Task, ...] = ()
+        self._locks: weakref.WeakSet[threading.Lock] = weakref.WeakSet()
+        self._exiting = False
+        self._forget_threads()
+
+    def add(self, task: Task) -> Task:
+        """Queue a task. It waits for `start`, so that it does not slow the call that asked."""
+        with self._changed:
+            if task not in self.tasks:
+                self.tasks += (task,)
+        return task
+
+    def start(self) -> None:
+        if not self.tasks:
+            return
+        with self._changed:
+            for lane in {task.lane for task in self.tasks if not task.held} - self._lanes:
+                # A daemon, so that exit is never held up.
+                threading.Thread(target=self._work, args=[lane], name="stoker", daemon=True).start()
+                self._lanes.add(lane)
+            self._changed.notify_all()
+
+    def cancel(self, task: Task) -> None:
+        with self._changed:
+            task.work = None
+            self.tasks = tuple(other for other in self.tasks if other is not task)
+            self._changed.notify_all()
+
+    def finish(self, task: Task) -> None:
+        """Run a task in this thread, or wait for the thread that is running it."""
+        with self._changed:
+            self._changed.wait_for(lambda: not task.running)
+            if task.done or task.stalled:
+                return
+            self.add(task).running = True
+        self._run(task)
+
+    def wait(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """The condition is looked at again whenever a task ends or stalls."""
+        self.start()
+        with self._changed:
+            return bool(self._changed.wait_for(condition, timeout))
+
+    def idle(self) -> bool:
+        return all(task.stalled for task in self.tasks)
+
+    def retry_now(self) -> None:
+        with self._changed:
+            for task in self.tasks:
+                task.stalled, task.due = False, 0.0
+
+    def lock(self) -> threading.Lock:
+        """A lock that is free in a forked child, whoever held it in the parent."""
+        self._locks.add(lock := threading.Lock())
+        return lock
+
+    @contextlib.contextmanager
+    def unforkable(self) -> Iterator[None]:
+        """Around an import, whose locks a child would inherit for good. A fork waits for it."""
+        with self._importing:
+            yield
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """Around torch's kernels. A daemon thread that comes out of one during shutdown aborts the
+        process, so exit waits for this."""
+        with self._changed:
+            if self._exiting and threading.current_thread().daemon:
+                raise SystemExit
+            self._computing.append(threading.get_ident())
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._computing.remove(threading.get_ident())
+                self._changed.notify_all()
+
+    def _work(self, lane: Hashable) -> None:
+        while task := self._next(lane):
+            self._run(task)
+            del task
+
+    def _next(self, lane: Hashable) -> Task | None:
+        with self._changed:
+            while own := [t for t in self.tasks if t.lane == lane and not (t.held or t.running)]:
+                now = time.monotonic()
+                if due := [task for task in own if task.due <= now]:
+                    task = max(due, key=lambda task: task.urgency)
+                    task.running = True
+                    return task
+                self._changed.wait(min(task.due for task in own) - now)
+            self._lanes.remove(lane)
+            return None
+
+    def _run(self, task: Task) -> None:
+        again = False
+        try:
+            task.attempts += 1
+            if work := task.work:
+                work()
+        except Again:
+            again = True
+        except Exception as error:
+            log.info("stoker: background work failed", exc_info=True)
+            failed(describe(error), f"background work failed: {describe(error)}")
+        finally:
+            pause = min(_FIRST_PAUSE * 2 ** min(task.attempts - 1, 16), _LAST_PAUSE)
+            with self._changed:
+                task.running, task.stalled = False, again and task.attempts >= PATIENCE
+                # Not the global generator, whose stream is the user's.
+                task.due = time.monotonic() + pause * random.SystemRandom().uniform(0.5, 1)
+                if not again:
+                    self.cancel(task)
+                self._changed.notify_all()
+
+    def _forget_threads(self) -> None:
+        self._changed = threading.Condition()
+        self._importing = threading.RLock()
+        self._lanes: set[Hashable] = set()
+        self._computing: list[int] = []
+
+    def _before_fork(self) -> None:
+        self._importing.acquire(timeout=_FORK_SECONDS)
+
+    def _in_parent(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._importing.release()
+
+    def _in_child(self) -> None:
+        self._forget_threads()
+        for lock in self._locks:
+            if lock.locked():
+                lock.release()
+        for task in self.tasks:
+            task.running = False
+            task.after_fork()
+
+    def _at_exit(self) -> None:
+        with self._changed:
+            self._exiting = True
+            self._changed.wait_for(lambda: not self._computing)
+        for task in self.tasks:
+            task.at_exit()
+
+
+runner = _Runner()
+os.register_at_fork(
+    before=runner._before_fork, after_in_parent=runner._in_parent, after_in_child=runner._in_child
+)
+atexit.register(runner._at_exit)

@@ -1,0 +1,1 @@
+"""`stoker.compile`: a table of traces, which a forked child fills and later processes load."""

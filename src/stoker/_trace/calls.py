@@ -1,0 +1,128 @@
+"""A rough description of a call, which tells whether a trace that is under way will serve it."""
+
+import sys
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stoker._trace import identity
+
+_MAX_DEPTH = 6
+_MAX_VALUES = 4096
+_MAX_ITEMS = 256
+_ATOMS = frozenset((type(None), bool, int, float, str, bytes, torch.dtype))
+_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
+
+
+@dataclass(frozen=True)
+class Case:
+    # A hash of the arguments' containers, types, strings, dtypes and ranks, and of torch's modes.
+    structure: int
+    # Every dimension of every tensor, in order.
+    sizes: tuple[int, ...]
+    numbers: tuple[int | float, ...]
+
+    @property
+    def kind(self) -> int:
+        """Cases of one kind can share a trace. Sizes 0 and 1 always get their own."""
+        return hash((self.structure, *(min(size, 2) for size in self.sizes)))
+
+    def differences(self, other: "Case") -> frozenset[int]:
+        return frozenset(at for at, (a, b) in enumerate(zip(self.sizes, other.sizes)) if a != b)
+
+
+def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Case, list[torch.Tensor]]:
+    """With the tensors that its sizes are of."""
+    shape: list[object] = [
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu"),
+    ]
+    tensors: list[torch.Tensor] = []
+    numbers: list[int | float] = []
+    unvisited: list[tuple[Any, int]] = [((args, kwargs), 0)]
+    while unvisited and len(shape) <= _MAX_VALUES:
+        value, depth = unvisited.pop()
+        shape.append(type(value))
+        if isinstance(value, torch.Tensor):
+            if not value.is_nested:
+                shape.append((value.dtype, value.dim()))
+                tensors.append(value)
+        elif value is None or type(value) in (bool, str):
+            shape.append(value)
+        elif type(value) in (int, float):
+            numbers.append(value)
+        elif depth < _MAX_DEPTH and not callable(value):
+            if isinstance(value, list | tuple):
+                shape.append(len(value))
+                unvisited += ((item, depth + 1) for item in value[:_MAX_VALUES])
+            else:
+                fields = dict(value if isinstance(value, dict) else getattr(value, "__dict__", {}))
+                shape += (name if type(name) is str else None for name in fields)
+                unvisited += ((item, depth + 1) for item in fields.values())
+    sizes = tuple(size for tensor in tensors for size in tensor.shape)
+    return Case(hash(tuple(shape)), sizes, tuple(numbers)), tensors
+
+
+def state_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """A hash of what the call may read beside its arguments: the attributes of its modules and
+    objects, and the closures and globals of its functions and `forward` methods."""
+    state: list[object] = []
+    seen: set[int] = set()
+    unvisited = [(function, 0), *((a, 0) for a in (*args, *kwargs.values()) if callable(a))]
+    while unvisited:
+        holder, depth = unvisited.pop()
+        if id(holder) in seen:
+            continue
+        seen.add(id(holder))
+        for value in _parts(holder):
+            kind = type(value)
+            if kind in _ATOMS:
+                # Python hashes -1 as it does -2.
+                state.append(value if value != -1 else "-1")
+            elif kind in _TENSORS:
+                state += (value.dtype, value.requires_grad, value.dim())
+            elif issubclass(kind, torch.nn.Module):
+                state.append(kind)
+                unvisited += ((value, 0), (kind.forward, 0))
+            elif kind in _CONTAINERS and not value:
+                state.append(0)
+            else:
+                state.append(kind)
+                if depth < _MAX_DEPTH // 2:
+                    unvisited.append((value, depth + 1))
+    return hash(tuple(state))
+
+
+_CONTAINERS = frozenset(map(type, vars(torch.nn.Module()).values())) - _ATOMS
+
+
+def _parts(holder: Any) -> list[Any]:
+    kind = type(holder)
+    if issubclass(kind, dict):
+        # Hooks are kept under numbers that never come again.
+        names = [key for key in [*dict.keys(holder)][:_MAX_ITEMS] if type(key) is str]
+        return [*names, *[*dict.values(holder)][:_MAX_ITEMS]]
+    if kind in (list, tuple, set, frozenset):
+        return [*holder][:_MAX_ITEMS]
+    if kind is types.MethodType:
+        return [holder.__self__, holder.__func__]
+    if kind is types.FunctionType:
+        return [id(holder.__code__), *([] if identity.is_fixed(holder) else _reach(holder))]
+    if issubclass(kind, torch.nn.Module):
+        return [*vars(holder).values(), *(() if kind.forward is None else [kind.forward])]
+    # Libraries' own objects, such as loggers, queues and locks, change without meaning anything.
+    library = kind.__module__.partition(".")[0] in (*sys.stdlib_module_names, "torch", "stoker")
+    if kind is types.SimpleNamespace or not (library or issubclass(kind, type)):
+        return [*getattr(holder, "__dict__", {}).values()]
+    return []
+
+
+def _reach(function: types.FunctionType) -> list[Any]:
+    scope, names = function.__globals__, function.__code__.co_names
+    found = [scope[name] for name in names if name in scope]
+    modules = [vars(value) for value in found if type(value) is types.ModuleType]
+    settings = [module[name] for module in modules for name in names if name in module]
+    return [*found, *(s for s in settings if type(s) in _ATOMS), *identity.cells(function)]

@@ -1,0 +1,97 @@
+"""A trace as it is saved: guards, Dynamo's bytecode and the graph, with no user's tensor."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from stoker._protocol.key import digest
+from stoker._runtime.ledger import Row
+
+# Raise this when a record, or anything that it pickles, changes. Older ones are then ignored.
+VERSION = 2
+# How a global of the traced frame is found again.
+Global = tuple[Literal["module", "builtins", "graph", "value"], Any]
+
+
+@dataclass
+class Record:
+    # Marshalled code that defines `check` and `assumed`, with what they refer to.
+    guards: bytes
+    constants: list[Any]
+    fingerprints: list[bytes]
+    # The fingerprint of each value that `assumed` gives.
+    assumptions: list[bytes]
+    # Marshalled code that calls the graph, and then replays the model's side effects.
+    bytecode: bytes
+    bytecode_constants: tuple[Any, ...]
+    globals: dict[str, Global]
+    graph: bytes
+    # Tensors that the traced code spelled out, as in torch.tensor([1, 2]).
+    literals: list[Any]
+    # The sizes that it was traced at, so that a build can start before the next call.
+    symbols: tuple[int, ...]
+    # How each weight is reached from the function, so that nothing need wait for the next call.
+    weights: dict[int, str]
+    # The outputs that are inputs, by their places.
+    returned_inputs: dict[int, int]
+    # The arguments of `overlap.signature_reader`, and what it has to give.
+    overlap: tuple[list[int], set[int], bool, Any]
+    # Dynamo's memory of which sizes and numbers vary. Only a tracing child unpickles it.
+    history: bytes
+
+
+@dataclass
+class Envelope:
+    """Says what has to be imported, and be the same, before the record can be unpickled."""
+
+    modules: list[str]
+    versions: dict[str, str]
+    # The digest of each source file that tracing entered, by its module.
+    sources: dict[str, str]
+    record: bytes
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.modules if name not in sys.modules]
+
+    def fits(self) -> bool:
+        """An image may ship without sources. The guards' digests of the code then stand alone."""
+        sources = source_digests(self.sources)
+        same = all(self.sources[name] == found for name, found in sources.items())
+        return same and library_versions(self.modules) == self.versions
+
+
+@dataclass
+class Traced:
+    """What the tracing child answers. With neither a trace nor a refusal, none was needed."""
+
+    envelope: Envelope | None = None
+    # Why the trace was not saved: it holds only in this process, or the disk refused it.
+    local: str | None = None
+    unsaved: str | None = None
+    # The call's inputs to the graph but for its weights, on which to check the native code.
+    example: list[Any] | None = None
+    # Why Dynamo has to run in the caller's process, and the traceback if that is a fault.
+    refusal: str | None = None
+    traceback: str | None = None
+
+
+class Declined(Exception):
+    """A trace whose guards held has run nothing: its graph's row has no code for the call yet or,
+    without a row, the inputs share memory in another way than was traced."""
+
+    def __init__(self, row: Row | None) -> None:
+        self.row = row
+
+
+def library_versions(modules: list[str]) -> dict[str, str]:
+    packages = {name.partition(".")[0] for name in modules} & sys.modules.keys()
+    return {name: str(vars(sys.modules[name]).get("__version__", "")) for name in sorted(packages)}
+
+
+def source_digests(modules: Iterable[str]) -> dict[str, str]:
+    files = {name: Path(vars(sys.modules[name]).get("__file__") or "") for name in modules}
+    sources = {name: file for name, file in files.items() if file.suffix == ".py"}
+    return {name: digest(file.read_bytes()) for name, file in sources.items() if file.is_file()}

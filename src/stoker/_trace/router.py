@@ -1,0 +1,184 @@
+"""The way of every call: a trace that holds and has native code, or else the function itself."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from stoker._errors import RecompileError
+from stoker._protocol import platform
+from stoker._runtime import ledger
+from stoker._runtime.ledger import Row
+from stoker._runtime.tasks import runner
+from stoker._settings import Settings
+from stoker._trace import calls, entry, saved
+from stoker._trace.record import Declined
+from stoker._trace.scheduler import MAX_CHILDREN, Scheduler, Snapshot, Way, snapshots
+from stoker._trace.table import Table
+
+if TYPE_CHECKING:
+    from stoker._trace.trace import Trace
+
+_eager = threading.local()
+# What `_by_trace` gives when no trace holds.
+_MISS: Any = object()
+
+
+class Router:
+    def __init__(
+        self, function: Callable[..., Any], arguments: dict[str, Any], settings: Settings
+    ) -> None:
+        owner = getattr(function, "__self__", function)
+        named = hasattr(function, "__qualname__") and not isinstance(owner, torch.nn.Module)
+        name = function.__qualname__ if named else type(owner).__qualname__
+        identity = (getattr(function, "__module__", None), name, named, arguments.get("dynamic"))
+        self.function, self.arguments, self.settings = function, arguments, settings
+        # It stands for the traces that are still to come. Each graph has a row of its own.
+        self.row = Row(arguments.get("name") or name.rpartition("<locals>.")[2])
+        self.table = Table(self.row, saved.folder(settings.home, repr(identity)), settings)
+        self.scheduler = Scheduler(self.table, function, arguments)
+        ledger.observe(self.table, self.row)
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        reason, stance = entry.why_eager(), entry.stance()
+        if reason or stance == "force_eager":
+            return self._excused(reason or "the stance is force_eager", args, kwargs)
+        if stance == "force_backend":
+            return self._torch_compiled(*args, **kwargs)
+        result = self._by_trace(traces := self.table.traces, args, kwargs)
+        return self._miss(traces, args, kwargs, stance) if result is _MISS else result
+
+    def _by_trace(
+        self, traces: "Iterable[Trace]", args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """An older trace that has its code serves the call while a newer one waits for it."""
+        function, waiting = self.function, None
+        for trace in traces:
+            if trace.holds(function, args, kwargs):
+                if self.scheduler.watching:
+                    self.scheduler.served((function, args, kwargs))
+                try:
+                    result = trace.run(function, args, kwargs)
+                except Declined as declined:
+                    waiting = waiting or declined.row
+                    continue
+                if trace is not self.table.traces[0]:
+                    self.table.put_first(trace)
+                if waiting:
+                    runner.start()
+                return result
+        if waiting is None:
+            return _MISS
+        if isinstance(traces, tuple) and self.table.has_unread:
+            return self._by_trace(self.table.everything(), args, kwargs)
+        return self._eager(waiting, args, kwargs)
+
+    def _miss(
+        self, tried: object, args: tuple[Any, ...], kwargs: dict[str, Any], stance: str | None
+    ) -> Any:
+        call, scheduler = (self.function, args, kwargs), self.scheduler
+        if self.settings.policy == "off":
+            row = ledger.uncompiled(self.row.name, "the policy is off", False, failure=False)
+            return self._eager(row, args, kwargs)
+        if reason := entry.why_disabled():
+            return self._excused(reason, args, kwargs)
+        if reason := platform.why_not_here():
+            return self._eager(self._never(reason), args, kwargs)
+        traces: Iterable[Trace] = ()
+        if self.table.has_unread or self.table.traces is not tried:
+            traces = self.table.everything()
+        while (result := self._by_trace(traces, args, kwargs)) is _MISS:
+            if getattr(_eager, "inside", False) or torch.compiler.is_compiling():
+                # The caller is being traced, or is about to be, with this function in it.
+                return self.function(*args, **kwargs)
+            case, tensors = calls.describe(args, kwargs)
+            if case.structure not in scheduler.refused and (reason := self._why_no_fork(tensors)):
+                scheduler.take_in_process(case, reason)
+            way = scheduler.refused.get(case.structure)
+            if way is Way.IN_PROCESS:
+                return self._in_process(args, kwargs)
+            if stance == "fail_on_recompile":
+                raise RecompileError(f"{self.row.name} needs a trace, and the stance is {stance}")
+            if stance:
+                return self._excused(f"the stance is {stance}", args, kwargs)
+            if way or (reason := scheduler.why_no_more()):
+                return self._eager(way or self._never(reason or ""), args, kwargs)
+            snapshot = scheduler.snapshot(call, case, tensors)
+            if not self.settings.waits:
+                return self._eager(self.row, args, kwargs, snapshot)
+            self._wait_for(snapshot)
+            traces = self.table.traces
+        return result
+
+    def _eager(
+        self,
+        row: Row,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        snapshot: Snapshot | None = None,
+    ) -> Any:
+        """Background work starts once the call has returned, so as not to compete with it."""
+        outer, _eager.inside = getattr(_eager, "inside", False), True
+        try:
+            row.count_eager()
+            return self.function(*args, **kwargs)
+        except BaseException:
+            # A call that fails is not worth tracing.
+            if snapshot is not None:
+                snapshot.cancel()
+            raise
+        finally:
+            _eager.inside = outer
+            self.table.import_deferred()
+            if snapshot is not None:
+                snapshot.held = False
+            runner.start()
+
+    def _wait_for(self, snapshot: Snapshot | None) -> None:
+        if snapshot is not None:
+            snapshot.held = False
+        runner.wait(
+            lambda: (
+                all(other.subject is not self.row for other in snapshots())
+                and len(snapshots()) < MAX_CHILDREN
+            )
+        )
+
+    def _excused(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not torch.compiler.is_compiling():
+            ledger.excused(self.row.name, reason).eager_calls += 1
+        return self.function(*args, **kwargs)
+
+    def _never(self, reason: str) -> Row:
+        return ledger.uncompiled(self.row.name, reason, self.settings.strict)
+
+    def _why_no_fork(self, tensors: list[torch.Tensor]) -> str | None:
+        model: Any = getattr(self.function, "__self__", self.function)
+        trains = isinstance(model, torch.nn.Module) and model.training
+        weights = model.parameters() if trains else ()
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (*tensors, *weights)):
+            return "it computes gradients; for inference, use torch.no_grad()"
+        if torch.cuda.is_initialized():
+            return "a process that uses CUDA cannot fork"
+        if any(self.arguments.get(name) for name in ("shapes_spec", "isolate_recompiles")):
+            return "shapes_spec and isolate_recompiles need Dynamo in this process"
+        return None
+
+    def _in_process(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.row.reasons.pop("in process", None)
+        known = Row.made
+        try:
+            return self._torch_compiled(*args, **kwargs)
+        finally:
+            if Row.made > known:
+                new = [row for row in list(ledger.rows) if row.number > known]
+                self.row.parts += [row for row in new if row.key or None in row.reasons]
+
+    @functools.cached_property
+    def _torch_compiled(self) -> Callable[..., Any]:
+        arguments = {**self.arguments, "backend": "stoker"}
+        if arguments.get("options") and (mode := arguments.pop("mode", None)):
+            arguments["options"] = {**arguments["options"], "mode": mode}
+        return torch.compile(self.function, **arguments)

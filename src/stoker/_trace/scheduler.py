@@ -1,0 +1,220 @@
+"""Which calls are traced: each gets a forked snapshot, and one child traces at a time."""
+
+import enum
+import functools
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stoker._errors import UnsupportedError, describe
+from stoker._log import count, failed, log, warn_once
+from stoker._runtime import ledger
+from stoker._runtime.children import Child
+from stoker._runtime.tasks import Task, runner
+from stoker._trace import calls, saved
+from stoker._trace.calls import Case
+from stoker._trace.record import Envelope, Traced
+from stoker._trace.table import Table
+
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+# A waiting child costs only the pages that its parent has changed since the fork.
+MAX_CHILDREN = 6
+# torch.compile's limit of 8 is used up by four ordinary requests to `generate`.
+MAX_TRACES = 32
+_MAX_REMEMBERED = 256
+# Dynamo makes a number symbolic once it has seen two values, so a third shows whether that worked.
+_MAX_NUMBERS = 3
+# How many native calls are looked at, to see whether a case that found no room is served after all.
+_WATCHED_CALLS = 1024
+
+
+class Way(enum.Enum):
+    # Dynamo traces it in the caller's process.
+    IN_PROCESS = enum.auto()
+
+
+class Snapshot(Task):
+    """A child that holds a copy of one call. It is held until that call has returned."""
+
+    def __init__(self, scheduler: "Scheduler", case: Case, state: int) -> None:
+        super().__init__("trace", scheduler.row, functools.partial(scheduler.trace, self))
+        self.case, self.state, self.held = case, state, True
+        self.child: Child | None = None
+        self.known = {id(trace) for trace in scheduler.table.traces}
+        # The sizes that it is being traced with as symbols. None until it starts.
+        self.varying: frozenset[int] | None = None
+
+    def cancel(self) -> None:
+        if self.child is not None:
+            self.child.end()
+        runner.cancel(self)
+
+    def after_fork(self) -> None:
+        if self.child is not None:
+            self.child.channel.close()
+        runner.cancel(self)
+
+
+def snapshots() -> list[Snapshot]:
+    return [task for task in runner.tasks if isinstance(task, Snapshot)]
+
+
+class Scheduler:
+    def __init__(self, table: Table, function: Any, arguments: dict[str, Any]) -> None:
+        self.table, self.row, self.settings = table, table.row, table.settings
+        self.dynamic, self.limit = arguments.get("dynamic"), arguments.get("recompile_limit")
+        self._function = _weakly(function)
+        self._made = 0
+        # For each structure of arguments: its first case, and the sizes that have varied since.
+        self._seen: dict[int, tuple[Case, frozenset[int]]] = {}
+        # Structures that no child can trace, each with its way or with the row that says why not.
+        self.refused: dict[int, Way | ledger.Row] = {}
+        # The kinds and states of calls that found no room, and how long to look out for them.
+        self._passed_over: set[tuple[int, int]] = set()
+        self.watching = 0
+
+    def why_no_more(self) -> str | None:
+        if self._made < (limit := self.limit or MAX_TRACES):
+            return None
+        return (
+            f"it was traced {limit} times, so new cases run eagerly. Pass a higher"
+            " recompile_limit, or keep values that change in tensors"
+        )
+
+    def take_in_process(self, case: Case, reason: str) -> None:
+        _remember(self.refused, case.structure, Way.IN_PROCESS)
+        self.row.note = f"traced in this process, where calls wait for it: {reason}"
+        self.row.reasons["in process"] = self.row.note
+        warn_once(f"{self.row.name}: {reason}", f"{self.row.name} is {self.row.note}")
+
+    def served(self, call: Call) -> None:
+        """A call ran natively, and may be one that found no room earlier."""
+        self.watching -= 1
+        kind = calls.describe(*call[1:])[0].kind
+        if any(kind == other for other, _ in self._passed_over.copy()):
+            self._note_room(kind, calls.state_of(*call), found=True)
+
+    def snapshot(self, call: Call, case: Case, tensors: list[torch.Tensor]) -> Snapshot | None:
+        """Fork, unless a trace that is under way should serve this call too."""
+        first, varied = self._seen.get(case.structure, (case, frozenset()))
+        _remember(self._seen, case.structure, (first, varied | first.differences(case)))
+        state, waiting = calls.state_of(*call), snapshots()
+        own = [s for s in waiting if s.subject is self.row and s.case.kind == case.kind]
+        alike = [other for other in own if other.state == state]
+        for other in alike:
+            sized = other.varying is None or other.case.differences(case) <= other.varying
+            if sized and (other.case.numbers == case.numbers or len(alike) >= _MAX_NUMBERS):
+                other.urgency += 1
+                return None
+        self._note_room(case.kind, state, found=len(waiting) < MAX_CHILDREN)
+        if len(waiting) >= MAX_CHILDREN:
+            return None
+        runner.add(snapshot := Snapshot(self, case, state))
+        try:
+            snapshot.child = Child(functools.partial(self._in_child, call, tensors))
+        except BaseException as error:
+            snapshot.cancel()
+            if not isinstance(error, OSError):
+                raise
+            self.take_in_process(case, f"the process cannot fork ({error.strerror})")
+            return None
+        return snapshot
+
+    def trace(self, snapshot: Snapshot) -> None:
+        assert snapshot.child is not None
+        case, name, strict = snapshot.case, self.row.name, self.settings.strict
+        snapshot.varying = self._seen.get(case.structure, (case, frozenset()))[1]
+        if self.dynamic:
+            snapshot.varying = frozenset(range(len(case.sizes)))
+        newer = [t.envelope for t in self.table.traces if id(t) not in snapshot.known]
+        try:
+            traced: Traced = snapshot.child.ask((snapshot.varying, self.table.history, newer))
+            if traced.envelope is not None:
+                self._take(traced.envelope, traced)
+        except Exception as error:
+            log.info("stoker: tracing %s failed", name, exc_info=True)
+            reason = describe(error).removeprefix("ChildProcessError: ")
+            _remember(self.refused, case.structure, ledger.uncompiled(name, reason, strict))
+            return
+        if traced.traceback:
+            count("failures")
+            log.info("stoker: tracing %s failed\n%s", name, traced.traceback)
+        if traced.refusal:
+            self.take_in_process(case, traced.refusal)
+
+    def _take(self, envelope: Envelope, traced: Traced) -> None:
+        count("traces")
+        self._made += 1
+        with runner.computing():
+            trace = self.table.open(envelope)
+            trace.start_build(self._function(), traced.example)
+        self.table.history = trace.record.history
+        self.table.put_first(trace)
+        self.watching = _WATCHED_CALLS * bool(self._passed_over)
+        if traced.local:
+            self.row.note = (
+                f"its trace is not saved, and each process makes its own: {traced.local}"
+            )
+        if traced.unsaved and self.settings.policy != "offline":
+            message = f"traces cannot be saved in {self.settings.home}: {traced.unsaved}"
+            failed(message, message)
+
+    def _note_room(self, kind: int, state: int, found: bool) -> None:
+        if found:
+            self._passed_over.discard((kind, state))
+        elif len(self._passed_over) < _MAX_REMEMBERED:
+            self._passed_over.add((kind, state))
+        if not self._passed_over:
+            self.watching = 0
+            self.row.reasons.pop("room", None)
+        elif not found:
+            self.watching = _WATCHED_CALLS
+            self.row.reasons["room"] = "too many cases came at once; each is traced when it recurs"
+
+    def _in_child(self, call: Call, tensors: list[torch.Tensor], order: Any) -> Traced:
+        varying, history, newer = order
+        try:
+            # A trace that arrived while this child waited may serve its call already.
+            if any(not e.missing and self.table.open(e).holds(*call) for e in newer):
+                return Traced()
+            from stoker._trace.tracer import child
+
+            traced = child.trace(call, tensors, varying, history, self.dynamic)
+            assert traced.envelope is not None
+            if not self.table.open(traced.envelope).holds(*call):
+                raise UnsupportedError("its guards do not hold for the call that was traced")
+        except UnsupportedError as error:
+            return Traced(refusal=describe(error))
+        except MemoryError:
+            raise
+        except Exception as error:
+            last = traceback.extract_tb(error.__traceback__)[-1]
+            place = f"{last.filename.rpartition('/')[2]}:{last.lineno}"
+            reason = f"the tracer failed at {place} with {describe(error)}"
+            return Traced(refusal=reason, traceback=traceback.format_exc())
+        # Saved here, so that it is kept even if the parent has ended by now.
+        try:
+            if not traced.local:
+                saved.write(self.table.folder, traced.envelope, self.settings)
+        except OSError as error:
+            traced.unsaved = error.strerror
+        return traced
+
+
+def _weakly(function: Any) -> Callable[[], Any]:
+    """A model that is dropped while it is being traced is freed at once."""
+    try:
+        return (
+            weakref.WeakMethod(function) if hasattr(function, "__func__") else weakref.ref(function)
+        )
+    except TypeError:
+        return lambda: None
+
+
+def _remember(memory: dict[int, Any], key: int, value: Any) -> None:
+    if len(memory) >= _MAX_REMEMBERED:
+        memory.clear()
+    memory[key] = value

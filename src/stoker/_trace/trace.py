@@ -1,0 +1,134 @@
+"""A saved trace, loaded: its guards, and the function that runs in place of the model."""
+
+import builtins
+import contextlib
+import io
+import marshal
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable, Sequence
+from functools import cached_property, reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stoker._fx.interpret import Uncompiled
+from stoker._graph import codec
+from stoker._graph.model import Graph
+from stoker._log import log
+from stoker._runtime import overlap
+from stoker._runtime.dispatch import Dispatcher
+from stoker._runtime.tasks import runner
+from stoker._settings import Settings
+from stoker._trace import conditions, identity
+from stoker._trace.record import Declined, Envelope, Record
+
+
+class Trace:
+    def __init__(
+        self, envelope: Envelope, name: str, settings: Settings, path: Path | None = None
+    ) -> None:
+        """This runs the code in the envelope, so it is only for this user's own traces."""
+        self.envelope, self.path = envelope, path
+        self.record: Record = _Unpickler(io.BytesIO(envelope.record)).load()
+        self._graph = _Graph(self.record, name, settings)
+        self._scope = {name: self._global(*found) for name, found in self.record.globals.items()}
+        identities = conditions.Identities(self.record.fingerprints)
+        # They are about the objects that the guards find, so they wait until the guards first hold.
+        self._assumptions_hold: bool | None = None
+        namespace = conditions.namespace(self._scope, self.record.constants, identities)
+        exec(marshal.loads(self.record.guards), namespace)
+        # Taken out, since a cycle would keep a dropped model until the next full collection.
+        self._check, self._assumed = namespace.pop("check"), namespace.pop("assumed")
+        code = marshal.loads(self.record.bytecode).replace(co_consts=self.record.bytecode_constants)
+        self.run: Callable[..., Any] = types.FunctionType(code, self._scope)
+
+    def holds(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        try:
+            if not self._check(function, args, kwargs):
+                return False
+            if self._assumptions_hold is None:
+                values = self._assumed(function, args, kwargs)
+                same = [*map(identity.fingerprint, values)] == self.record.assumptions
+                self._assumptions_hold = same
+                if same and self.path:
+                    # The least recently used traces are evicted first.
+                    with contextlib.suppress(OSError):
+                        os.utime(self.path)
+            return self._assumptions_hold
+        except Exception:
+            # As in Dynamo, a value that cannot be reached fails its guard.
+            log.debug("stoker: a guard could not be checked", exc_info=True)
+            return False
+
+    def start_build(self, function: Any, example: list[Any] | None) -> None:
+        """Ask for the code of the call that was traced. `function` is None if it has gone."""
+        dispatcher, symbols = self._graph.dispatcher, self.record.symbols
+        variants = dispatcher.bind()
+        if (weights := self._weights(function)) is not None:
+            if dispatcher.settings.freezes:
+                variants.offer(weights)
+            if example is not None:
+                args = [weights.get(at) if arg is None else arg for at, arg in enumerate(example)]
+                dispatcher.resolver.checker.expect(symbols, args)
+        dispatcher.resolver.find(symbols, wait=False)
+        if (symbols, None) not in dispatcher.resolver.downloads:
+            dispatcher.resolver.checker.forget(symbols)
+        runner.start()
+
+    def _weights(self, function: Any) -> dict[int, Any] | None:
+        scope = {"L": {"function": function}, "G": self._scope}
+        try:
+            found = {place: eval(path, scope) for place, path in self.record.weights.items()}
+        except (LookupError, AttributeError, NameError, SyntaxError, TypeError):
+            # They come through the arguments, or have been taken away, so the next call will tell.
+            return None
+        first = len(self._graph.dispatcher.graph.inputs) - len(self.record.literals)
+        found |= dict(enumerate(self.record.literals, first))
+        return found if all(map(torch.is_tensor, found.values())) else None
+
+    def _global(self, kind: str, value: Any) -> Any:
+        if kind == "module":
+            return sys.modules[value]
+        return {"graph": self._graph.call, "builtins": vars(builtins)}.get(kind, value)
+
+
+class _Graph:
+    """What the trace's bytecode calls: the little that AOTAutograd's wrapper does for inference."""
+
+    def __init__(self, record: Record, name: str, settings: Settings) -> None:
+        self.record, self.name, self.settings = record, name, settings
+        *assumed, self._traced = record.overlap
+        self._signature = overlap.signature_reader(*assumed)  # type: ignore[arg-type]
+        self._written = sorted(record.overlap[1])
+
+    @cached_property
+    def dispatcher(self) -> Dispatcher:
+        graph = codec.unpack(self.record.graph, Graph, "graph")
+        literals = self.record.literals
+        return Dispatcher(self.name, graph, literals, self.settings, Uncompiled(graph.body))
+
+    def call(self, *args: Any) -> Sequence[Any]:
+        if self._signature is not None and self._signature(args) != self._traced:
+            raise Declined(None)
+        results = self.dispatcher.native(list(args))
+        if results is None:
+            raise Declined(self.dispatcher.resolver.row)
+        if self._written:
+            torch.autograd.graph.increment_version([args[place] for place in self._written])
+        if self.record.returned_inputs:
+            results = list(results)
+            for place, source in self.record.returned_inputs.items():
+                results[place] = args[source]
+        return results
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        """An import would wait for a module that is half run, and whose code may wait for this."""
+        if module not in sys.modules:
+            return super().find_class(module, name)
+        return reduce(getattr, name.split("."), sys.modules[module])

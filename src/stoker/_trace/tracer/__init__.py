@@ -1,0 +1,1 @@
+"""What runs only in the tracing child. Nothing else in `_trace` imports Dynamo."""

@@ -1,0 +1,118 @@
+"""What `stoker.compile` returns, which stands in for a function or a module."""
+
+import contextlib
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stoker import _settings
+from stoker._errors import SettingError
+from stoker._runtime import openmp
+from stoker._trace.router import Router
+
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+
+
+def wrap(model: Any, arguments: dict[str, Any]) -> Any:
+    if not callable(model) or isinstance(model, type):
+        raise SettingError(f"stoker.compile takes a module or a function, not {model!r:.80}")
+    known = list(inspect.signature(torch.compile).parameters)[1:]
+    if unknown := [name for name in arguments if name not in known]:
+        raise SettingError(f"unknown argument {unknown[0]!r}; the choices are {', '.join(known)}")
+    if arguments.get("backend") not in (None, "stoker"):
+        raise SettingError(
+            "stoker.compile has one backend; options={'target': ...} picks a compiler"
+        )
+    if arguments.get("disable"):
+        return model
+    openmp.settle()
+    model = getattr(type(model), "_stoker_original", lambda _: model)(model)
+    if isinstance(model, torch.nn.Module):
+        return _wrap_module(model, arguments)
+    # As for torch.compile, the outermost of `compile` and `disable` decides.
+    while getattr(model, "_torchdynamo_wrapper_id", None) == id(model):
+        model = model._torchdynamo_orig_callable
+    return Compiled(model, arguments)
+
+
+class Compiled:
+    def __init__(self, function: Callable[..., Any], arguments: dict[str, Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._arguments = function, arguments
+        settings = _settings.read(arguments.get("options"), arguments.get("mode"))
+        self._router = Router(function, arguments, settings)
+        # By these, torch.compiler.disable finds the function.
+        self._torchdynamo_orig_callable, self._torchdynamo_wrapper_id = function, id(self)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Inside another trace this is just more code.
+        if _is_dynamo_compiling():
+            return self._function(*args, **kwargs)
+        return self._router.call(args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None or not isinstance(self._function, types.FunctionType):
+            return self
+        return types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_function"), name)
+
+    def __reduce__(self) -> Any:
+        # A decorated function has given its name to this object.
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Compiled, (self._function, self._arguments)
+
+    def _stoker_original(self) -> Callable[..., Any]:
+        return self._function
+
+
+def _wrap_module(model: torch.nn.Module, arguments: dict[str, Any]) -> torch.nn.Module:
+    """An instance of a subclass that shares the model's `__dict__`. So attributes, `state_dict`
+    keys and `isinstance` are unchanged, and methods such as `generate` reach the compiled call."""
+    kind: Any = type(model)
+
+    # These reach the model through the instance, because a class is freed only by a collection.
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._stoker_call(*args, **kwargs)
+
+    @functools.wraps(kind.forward)
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._stoker_forward(*args, **kwargs)
+
+    def new(_: type, /, *args: Any, **kwargs: Any) -> Any:
+        """`type(self)(...)`, as in a slice of a Sequential, makes another model, uncompiled."""
+        other = kind.__new__(kind)
+        # Without arguments the caller may be one that fills in the `__dict__` by itself.
+        with contextlib.nullcontext() if args or kwargs else contextlib.suppress(TypeError):
+            other.__init__(*args, **kwargs)
+        return other
+
+    def members(namespace: dict[str, Any]) -> None:
+        namespace.update(
+            __module__=kind.__module__,
+            __qualname__=kind.__qualname__,
+            __doc__=kind.__doc__,
+            __slots__=("_stoker_call", "_stoker_forward"),
+            __new__=new,
+            __call__=call,
+            forward=forward,
+            __reduce_ex__=lambda self, _: (wrap, (self._stoker_call._function, arguments)),
+            _stoker_original=lambda self: self._stoker_call._function,
+            _torchdynamo_orig_callable=property(lambda self: self._stoker_call._function),
+            _torchdynamo_wrapper_id=property(id),
+        )
+
+    wrapper: torch.nn.Module = object.__new__(types.new_class(kind.__name__, (kind,), {}, members))
+    object.__setattr__(wrapper, "__dict__", model.__dict__)
+    object.__setattr__(wrapper, "_stoker_call", Compiled(model, arguments))
+    bound = types.MethodType(kind.forward, model)
+    object.__setattr__(wrapper, "_stoker_forward", Compiled(bound, arguments))
+    return wrapper
