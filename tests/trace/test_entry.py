@@ -34,6 +34,8 @@ def test_fx_and_the_jit_trace_the_model_itself(pair):
     net, run = pair
     for traced in (
         torch.jit.trace(lambda x: run(x), X),
+        torch.jit.trace(run, X),
+        torch.fx.symbolic_trace(run),
         torch.fx.symbolic_trace(nn.Sequential(run)),
     ):
         torch.testing.assert_close(traced(X + 1), net(X + 1))

@@ -100,7 +100,8 @@ def _retire() -> None:
     """Of what has gone, the calls stay counted and the latest few graphs stay listed."""
     gone = [row for row, owner in rows.items() if owner and owner() is None]
     latest = {(row.key, row.name): row for row in rows}
-    kept = [row for row in gone if row.key and latest[row.key, row.name] is row]
+    telling = (row for row in gone if row.key or (row.note and not row.reasons))
+    kept = [row for row in telling if latest[row.key, row.name] is row]
     for row in set(gone).difference(kept[-_MAX_RETIRED:]):
         count("native_calls", row.native_calls)
         count("eager_calls", row.eager_calls)

@@ -148,8 +148,8 @@ class Scheduler:
     def _take(self, envelope: Envelope, traced: Traced) -> None:
         count("traces")
         self._made += 1
+        trace = self.table.open(envelope)
         with runner.computing():
-            trace = self.table.open(envelope)
             trace.start_build(self._function(), traced.example)
         self.table.history = trace.record.history
         self.table.put_first(trace)

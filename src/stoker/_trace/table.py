@@ -38,6 +38,7 @@ class Table:
             self.traces = (trace, *(other for other in self.traces if other is not trace))
 
     def open(self, envelope: Envelope, path: Path | None = None) -> "Trace":
+        _import_modules(envelope)
         # Imported late, so that a first call which has no trace to load does not pay for it.
         with runner.unforkable():
             from stoker._trace.trace import Trace
@@ -85,9 +86,7 @@ class Table:
 
     def _adopt(self, envelope: Envelope, path: Path) -> None:
         try:
-            for name in envelope.missing:
-                with runner.unforkable():
-                    importlib.import_module(name)
+            _import_modules(envelope)
             trace = self.open(envelope, path) if envelope.fits() else None
         except (ImportError, LookupError, AttributeError, pickle.PickleError) as error:
             log.info("stoker: %s was saved for other code: %s", path, describe(error))
@@ -96,3 +95,9 @@ class Table:
             with self._lock:
                 self.traces += (trace,)
                 self.history = self.history or trace.record.history
+
+
+def _import_modules(envelope: Envelope) -> None:
+    for name in envelope.missing:
+        with runner.unforkable():
+            importlib.import_module(name)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx import _symbolic_trace
 
 from stoker import _settings
 from stoker._errors import SettingError
@@ -81,6 +82,9 @@ def _wrap_module(model: torch.nn.Module, arguments: dict[str, Any]) -> torch.nn.
 
     # These reach the model through the instance, because a class is freed only by a collection.
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _symbolic_trace._is_fx_tracing_flag:
+            # FX looks for the module that is called among its root's, which has only this one.
+            return kind.__call__(self, *args, **kwargs)
         return self._stoker_call(*args, **kwargs)
 
     @functools.wraps(kind.forward)

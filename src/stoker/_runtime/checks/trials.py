@@ -68,7 +68,7 @@ def _cloned(values: Any) -> Any:
 def run(
     graph: Graph, native: Run, uncompiled: Uncompiled, args: list[Any], exacting: bool
 ) -> Outcome:
-    """`exacting` is the option verify=True, under which custom operators run in both."""
+    """`exacting` is verify=True, under which custom operators run in both, natively first."""
     written = sorted(model.mutated_inputs(graph))
     used = {node.op for node in model.walk(graph.body)}
     custom = any(map(ops.is_opaque, used))
@@ -101,13 +101,23 @@ def run(
             seen = observed(interpret.Program(graph.body, lowering), inputs, cast)[1]
         return [seen[name] for name in compared]
 
+    def natively() -> tuple[Any, dict[Any, Any], float] | Exception:
+        began = time.thread_time()
+        try:
+            found = observed(native, with_copies(graph, before, written), _as_is)
+        except Exception as error:
+            return error
+        return *found, time.thread_time() - began
+
     before = with_copies(graph, args, written)
-    began = time.thread_time_ns()
+    early = natively() if exacting else None
+    began = time.thread_time()
     results, expected = observed(interpret.Uncompiled(graph.body) if tape else uncompiled, args)
-    outcome, middle = Outcome(results), time.thread_time_ns()
+    outcome, seconds = Outcome(results), time.thread_time() - began
     try:
-        outputs, actual = observed(native, with_copies(graph, before, written), _as_is)
-        outcome.ratio = (time.thread_time_ns() - middle) / max(middle - began, 1)
+        if isinstance(ran := early or natively(), Exception):
+            raise ran
+        outputs, actual, outcome.ratio = *ran[:2], ran[2] / max(seconds, 1e-9)
         streams = [name for name in expected if not isinstance(name, str)]
         # Streams end apart when another thread draws meanwhile, and the results then differ too.
         if outputs is None or not all(torch.equal(actual[n], expected[n]) for n in streams):
@@ -116,10 +126,8 @@ def run(
         with interpret.as_traced():
             pairs = [actual[name] for name in compared], [expected[name] for name in compared]
             found = differences.find(*pairs, rerun, lenient=not exacting)
-        outcome.conclusive, outcome.difference = (
-            True,
-            found and f"in {compared[found[0]]}, {found[1]}",
-        )
+        outcome.conclusive = True
+        outcome.difference = f"in {compared[found[0]]}, {found[1]}" if found else None
     except NativeError as error:
         outcome.conclusive = not error.lacked_memory
         outcome.difference = f"it fails where eager does not: {describe(error)}"

@@ -1,0 +1,33 @@
+"""Stores would go on serving old code if what makes code changed and `key.CODEGEN` did not."""
+
+import hashlib
+import re
+from pathlib import Path
+
+import stoker
+from stoker._protocol import key
+
+PACKAGE = Path(stoker.__file__).parent
+# The digest of the sources that each number stands for. Add a line; never edit a released one.
+SOURCES = {3: "0"}
+
+
+def digest():
+    """Of all that a worker builds with. Comments and blank lines do not count."""
+    files = [path for folder in ("_targets", "_ops") for path in (PACKAGE / folder).rglob("*.*")]
+    files += [PACKAGE / "_fx/interpret.py", PACKAGE / "_fx/names.py"]
+    lines = [
+        line
+        for path in sorted(files)
+        if path.suffix in (".py", ".cpp", ".h") and path.name != "load.py"
+        for line in path.read_text().splitlines()
+        if not re.match(r"\s*(# |//|$)", line)
+    ]
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
+
+
+def test_codegen_is_raised_with_the_code_that_it_stands_for():
+    assert max(SOURCES) == key.CODEGEN
+    assert digest() == SOURCES[key.CODEGEN], (
+        f"the compiler's sources have changed: raise key.CODEGEN, and record {digest()!r} for it"
+    )

@@ -1,0 +1,130 @@
+"""The released stoker, and what it saved, work with this code."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from support import Server, cli, only_native_calls, run_script
+
+import stoker
+from stoker._protocol import messages, signing
+from stoker._store import Store
+
+ROOT = Path(__file__).parents[1]
+RELEASE = "78b209b"
+NET = """
+    import os, stoker
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.GELU()).requires_grad_(False)
+    x, out = torch.randn(6, 128), os.environ["OUT"]
+"""
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    """The variables that make a script import the release."""
+    folder = tmp_path_factory.mktemp("release")
+    archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout lacks the commit {RELEASE}")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return {"PYTHONPATH": str(folder / "src"), "OUT": str(folder)}
+
+
+def test_the_released_client_is_native_with_this_server(release, tmp_path, monkeypatch):
+    key = tmp_path / "signing.pem"
+    subprocess.run(["openssl", "genpkey", "-algorithm", "ed25519", "-out", key], check=True)
+    script = f"""{NET}
+    assert stoker.__file__.startswith(out)
+    options = {{"policy": "sync", "strict": True}}
+    for run in (stoker.compile(net, options=options | {{"freeze": True}}),
+                torch.compile(net, backend="stoker", options=options)):
+        torch.testing.assert_close(run(x), net(x))
+    print(json.dumps([stoker.stats().native_calls, stoker.stats().graphs[0].key]))
+    """
+    signer = signing.Signer(key)
+    with Server(tmp_path / "server", "--signing-key", key) as server:
+        env = release | {"STOKER_SERVER": server.url, "STOKER_PUBLIC_KEY": signer.public_key}
+        calls, name = run_script(script, **env)
+        assert calls == 2
+
+        # A variant that requires something new is passed over, however well it fits otherwise.
+        store = Store(server.home, 10**12)
+        [variant] = store.variants(name)
+        record = json.loads(messages.to_json(variant))
+        record |= {"platform": f"{variant.platform}+unheard_of", "blobs": {}}
+        store.add(signer.sign(messages.from_json(json.dumps(record), messages.Variant)))
+        assert run_script(script, **env, STOKER_HOME=tmp_path / "other")[0] == 2
+
+
+def test_what_the_release_saved(release, tmp_path, home):
+    saving = f"""{NET}
+    stoker.export(net, (x,)).save(f"{{out}}/inductor")
+    stoker.export(net, (x,), options={{"target": "iree"}}).save(f"{{out}}/iree")
+    torch.save((stoker.compile(net), stoker.compile(net.forward), x, net(x)), f"{{out}}/model")
+    x.numpy().tofile(f"{{out}}/x")
+    stoker.compile(net, options={{"policy": "sync"}})(x)
+    print(json.dumps([graph.key for graph in stoker.stats().graphs]))
+    """
+    with Server(tmp_path / "server", **release) as old:
+        keys = run_script(saving, **release, STOKER_SERVER=old.url)
+    out = Path(release["OUT"])
+    module, function, x, expected = torch.load(out / "model", weights_only=False)
+    bundles = [stoker.load(out / target) for target in ("inductor", "iree")]
+    for _ in range(2):
+        before = stoker.stats().native_calls
+        for run in (module, function, *bundles):
+            torch.testing.assert_close(run(x), expected)
+        assert stoker.wait(300), stoker.stats()
+    assert stoker.stats().native_calls == before + 4
+
+    without_torch = f"""
+        import numpy, sys
+        sys.modules["torch"] = None
+        import stoker
+        x = numpy.fromfile("{out}/x", "float32").reshape(6, 128)
+        print(stoker.load("{out}/iree")(x).tolist())
+    """
+    torch.testing.assert_close(torch.tensor(run_script(without_torch)), expected)
+
+    assert set(keys) <= set(Store(home, 10**12).known_keys())
+    assert cli("store", "verify").returncode == cli("show", keys[0]).returncode == 0
+    profile = next(out.glob("src/stoker/_hardware/data/cpu.json"))
+    assert stoker.predict(torch.mm, (x.T, x), hardware=profile).seconds > 0
+
+
+def test_a_variant_gains_a_field_and_keeps_its_signature(tmp_path, monkeypatch):
+    key = tmp_path / "signing.pem"
+    subprocess.run(["openssl", "genpkey", "-algorithm", "ed25519", "-out", key], check=True)
+    signer, x = signing.Signer(key), torch.randn(3)
+
+    def exported():
+        return stoker.export(torch.nn.Hardtanh(-0.375, 0.5), (x,))
+
+    with Server(tmp_path / "server", "--signing-key", key) as server:
+        monkeypatch.setenv("STOKER_SERVER", server.url)
+        monkeypatch.setenv("STOKER_PUBLIC_KEY", signer.public_key)
+        exported()
+    [path] = (tmp_path / "server").glob("store/keys/*/*")
+    record = json.loads(path.read_bytes()) | {"more": {"z": [1, 2.5], "a": {"new": None}}}
+    path.unlink()
+    grown = signer.sign(messages.from_json(json.dumps(record), messages.Variant))
+    Store(tmp_path / "server", 10**12).add(grown)
+
+    # Through a server, a client's store and a bundle, none of which knows the field.
+    with Server(tmp_path / "server", CXX="none") as server:
+        monkeypatch.setenv("STOKER_SERVER", server.url)
+        monkeypatch.setenv("STOKER_HOME", str(tmp_path / "other"))
+        exported()
+    monkeypatch.setenv("STOKER_POLICY", "offline")
+    exported().save(tmp_path / "bundle")
+    monkeypatch.setenv("STOKER_HOME", str(tmp_path / "empty"))
+    with only_native_calls():
+        torch.testing.assert_close(stoker.load(tmp_path / "bundle")(x), x.clamp(-0.375, 0.5))
+    assert b"new" in (tmp_path / "bundle").read_bytes()
+    altered = messages.to_json(grown).replace(b"2.5]", b"3.5]")
+    assert not signing.is_trusted(
+        messages.from_json(altered, messages.Variant), [signer.public_key]
+    )
