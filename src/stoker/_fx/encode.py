@@ -4,6 +4,7 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
+import msgspec
 import torch
 from torch import fx
 
@@ -24,7 +25,9 @@ from stoker._graph.model import (
     Result,
     Scalar,
     Tensor,
+    device_of,
 )
+from stoker._ops import switches
 
 # Their messages hold the user's names and text. A failed check runs the graph uncompiled, which
 # raises the real message.
@@ -90,6 +93,7 @@ class Encoder:
             body,
             tuple(outputs),
         )
+        graph = msgspec.structs.replace(graph, switches=switches.read(device_of(graph)))
         try:
             codec.validate(graph)
         except FormatError as error:

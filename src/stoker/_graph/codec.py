@@ -66,6 +66,9 @@ def validate(graph: Graph) -> None:
         raise TooLargeError(f"the graph has more than {MAX_SYMBOLS} symbols")
     if graph.default_dtype not in ops.FLOAT_DTYPES:
         raise FormatError(f"{graph.default_dtype[:80]!r} cannot be the default dtype")
+    for name, value in graph.switches.items():
+        if value not in ops.SWITCHES.get(name, ()):
+            raise FormatError(f"the switch {name[:80]!r} cannot be {value[:80]!r}")
     if (graph.body.inputs, len(graph.body.outputs)) != (len(graph.inputs), len(graph.outputs)):
         raise FormatError("the graph's body does not match its inputs and outputs")
     checker = _Checker(len(graph.symbols))

@@ -97,6 +97,8 @@ class Graph(_Data, tag="graph", frozen=True):
     body: Block
     # The traced layout of each tensor output, which a backward graph relies on.
     outputs: tuple[Tensor | None, ...]
+    # Those of torch's global switches that were not at their defaults. See ops.SWITCHES.
+    switches: dict[str, str] = {}
 
 
 def leaves(args: Iterable[Arg]) -> Iterator[Arg]:

@@ -16,6 +16,12 @@ ENUMS = (
     | DEVICES
     | {"strided", "contiguous_format", "preserve_format", "channels_last", "channels_last_3d"}
 )
+# torch's global switches, each with the values that it can have besides its default.
+SWITCHES = {
+    "deterministic": ("on", "warn"),
+    **dict.fromkeys(("fill_memory", "fp16_reduction", "bf16_reduction"), ("off",)),
+    **dict.fromkeys(("matmul", "conv", "rnn", "cuda_matmul"), ("tf32", "bf16")),
+}
 
 # Arithmetic on sizes and scalars, by module.
 PYTHON = {

@@ -18,6 +18,7 @@ def lines(graph: Graph) -> list[str]:
     ]
     return [
         f"default dtype {graph.default_dtype}",
+        *(f"switch {name} {value}" for name, value in sorted(graph.switches.items())),
         *(f"symbol {text}" for text in ranges),
         *(f"%{place}: {_result(spec, names)}" for place, spec in enumerate(graph.inputs)),
         *_block(graph.body, names),

@@ -18,6 +18,7 @@ from stoker._errors import BuildError
 from stoker._fx.sizes import from_sympy
 from stoker._graph.expr import Apply, Expr, Sym, evaluate, hold
 from stoker._graph.model import Graph, Int, Tensor
+from stoker._ops import switches
 from stoker._targets import SCALARS
 
 # Python's own would settle a symbol's value by looking at it.
@@ -57,6 +58,7 @@ class Examples:
 
     def __init__(self, graph: Graph, hints: Sequence[int], concrete: bool = False) -> None:
         torch.set_default_dtype(getattr(torch, graph.default_dtype))
+        switches.apply(graph.switches)
         self.graph = graph
         self.env = ShapeEnv(duck_shape=False, prefer_deferred_runtime_asserts_over_guards=False)
         self.mode = FakeTensorMode(shape_env=self.env)

@@ -1,5 +1,6 @@
 """The worker's half: a graph in, a shared library out."""
 
+import gc
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -91,3 +92,5 @@ def warm_up() -> None:
     )
     graph = Graph(codec.VERSION, "float32", (2,), (matrix,), Block(1, nodes, (Ref(3),)), (None,))
     generate.sources(Function(symbolic.Examples(graph, [8])), platform.host_platforms()[0], {})
+    # Or each job's collector would walk, and so copy, all that the parent has made.
+    gc.freeze()

@@ -22,6 +22,7 @@ from torch.fx.experimental import _config as shapes_config
 
 from stoker._errors import UnsupportedError
 from stoker._targets.inductor import calls
+from stoker._targets.inductor.faults.apply import corrected_inductor
 from stoker._targets.inductor.retrace import Function
 
 CONFIG = {
@@ -30,10 +31,6 @@ CONFIG = {
     "compile_threads": 1,
     # Random operators that a decomposition makes must use torch's generator too.
     "fallback_random": True,
-    # Eager rounds to float16 or bfloat16 after every operator.
-    "emulate_precision_casts": True,
-    # It folds `x * 0` and `x + 0`, which loses NaN and the sign of zero.
-    "joint_graph_constant_folding": False,
     # Sites inside branches carry no token, so they keep their order only if nothing is moved.
     "reorder_for_locality": False,
     "reorder_for_peak_memory": False,
@@ -75,6 +72,7 @@ def compile_function(function: Function, settings: dict[str, Any]) -> Any:
 
     with (
         config.patch({**CONFIG, **settings}),
+        corrected_inductor(),
         functorch_config.patch(enable_autograd_cache=False),
         examples.oblivious(),
         torch._guards.compile_context(torch._guards.CompileContext(None)),

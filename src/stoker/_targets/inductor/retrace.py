@@ -12,10 +12,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from stoker._fx import interpret, names
 from stoker._graph import model, ops
 from stoker._graph.model import Arg, Block, Node, Op, Ref, Tensor
-from stoker._targets import symbolic
-from stoker._targets.inductor import exact, kernels, sites
+from stoker._targets import sequences, symbolic
+from stoker._targets.inductor import kernels, sites
+from stoker._targets.inductor.faults.apply import corrected
 from stoker._targets.inductor.manifest import Manifest, Output
-from stoker._targets.rewrites import REWRITES
 
 
 class _Lowering(interpret.Lowering):
@@ -29,17 +29,16 @@ class _Lowering(interpret.Lowering):
         site = functools.partial(self.chain.call, node)
         if ops.is_opaque(node.op) or (self.on_cpu and names.is_random(node.op)):
             return site
-        function = REWRITES.get(node.op) or super().function(node)
+        if node.op in sequences.REWRITES:
+            return sequences.REWRITES[node.op]
+        # stoker's kernel for a recurrent layer goes forwards, in float32.
         if node.op == kernels.RNN:
-            function = kernels.recur
-        if not self.on_cpu or node.op not in ops.tensor_ops():
-            return function
-
-        def choose(*args: Any, **kwargs: Any) -> Any:
-            eager = exact.needs_eager_kernel(node.op, args, kwargs)
-            return (site if eager else function)(*args, **kwargs)
-
-        return choose
+            return lambda x, *rest: (kernels.recur if x.dtype == torch.float32 else site)(x, *rest)
+        if node.op in ops.OWN:
+            return site
+        if node.op in ops.tensor_ops():
+            return corrected(node.op, site if self.on_cpu else None)
+        return super().function(node)
 
     def literal(self, arg: Arg) -> Any:
         # An operator given as an argument stays a name: the server may not have it.

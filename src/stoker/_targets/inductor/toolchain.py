@@ -15,6 +15,7 @@ from stoker._errors import BuildError
 from stoker._paths import runtime_dir, write_atomically
 from stoker._protocol.key import digest
 from stoker._protocol.platform import compiler, torch_build
+from stoker._targets.inductor.faults.apply import GENERATED_FLAGS
 
 _NATIVE = Path(__file__).with_name("native")
 _TORCH = Path(torch.__file__).parent
@@ -38,10 +39,12 @@ def compile_library(source: str, platform: str) -> bytes:
     called = {file for name, file in _KERNELS.items() if f"stoker::{name}(" in source}
     objects = _objects(["product", *sorted(called)] if called else [])
     objects["runtime.o"] = ("-c", "runtime.cpp")
-    folder = _make(platform, {"prelude.h.gch": ("-x", "c++-header", "prelude.h"), **objects})
+    header = (*GENERATED_FLAGS, "-x", "c++-header", "prelude.h")
+    folder = _make(platform, {"prelude.h.gch": header, **objects})
     Path("graph.cpp").write_text(source)
     _run(
         *_flags(platform),
+        *GENERATED_FLAGS,
         *(f"-I{folder}", f"-ffile-prefix-map={folder}=.", "graph.cpp"),
         *(str(folder / name) for name in objects),
         *("-shared", "-s", "-Wl,--gc-sections", "-o", "graph.so"),
@@ -60,7 +63,7 @@ def timed_library(platform: str) -> Path:
 def kit(platform: str) -> Path:
     """The folder for what is made once for this compiler and platform, with the sources in it."""
     sources = [path.read_text() for path in sorted(_NATIVE.iterdir())]
-    identity = repr((_run("--version"), torch_build(), _flags(platform), sources))
+    identity = repr((_run("--version"), torch_build(), _flags(platform), GENERATED_FLAGS, sources))
     folder = runtime_dir() / "toolchain" / digest(identity.encode())[:16]
     folder.mkdir(parents=True, exist_ok=True)
     for path in _NATIVE.iterdir():

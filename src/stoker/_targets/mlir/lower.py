@@ -17,7 +17,7 @@ from stoker._targets.mlir import basic, indexing, layers, recurrent  # noqa: F40
 from stoker._targets.mlir.plan import Draw, Feed, Output, Plan
 from stoker._targets.mlir.primitives import Function, Value
 from stoker._targets.mlir.recorder import Recorder, depends_on_data, tensors_in
-from stoker._targets.rewrites import SUMS
+from stoker._targets.sums import SUMS
 
 # Random operators whose result does not depend on the values of a tensor.
 _DRAWS = tuple(

@@ -20,9 +20,12 @@ def optimise(
     draft, freeze = Draft(graph, hints), bool(options.get("freeze"))
     if platform in kernels.PANELS:
         any_layout = options.get("layout_optimization", True) and not draft.layout_matters()
-        lowering.lower_matmuls(draft, None if freeze else platform)
-        if any_layout:
+        # Where the user lets torch round products to bfloat16, only its own kernels do.
+        if graph.switches.get("matmul") != "bf16":
+            lowering.lower_matmuls(draft, None if freeze else platform)
+        if any_layout and graph.switches.get("conv") != "bf16":
             lowering.lower_convolutions(draft)
+        if any_layout:
             lowering.lower_attention(draft)
         if options.get("epilogue_fusion", True):
             epilogues.fuse_epilogues(draft)

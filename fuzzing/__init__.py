@@ -1,0 +1,1 @@
+"""Finding the compiler's faults. docs/compiler-faults.md explains the method."""

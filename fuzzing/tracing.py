@@ -1,0 +1,69 @@
+"""A program as the ATen graph that the backend would send. Dynamo is skipped, for speed."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._dynamo.source import ConstantSource
+from torch._functorch.aot_autograd import aot_function
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from fuzzing.program import Program
+
+# Symbols are named after their sources, and those of joined graphs must differ.
+_numbers = itertools.count()
+
+
+class _Done(BaseException):
+    """Leaves AOTAutograd with its graph."""
+
+
+@dataclass
+class Traced:
+    """The graph takes the value of each symbol, and then the program's inputs."""
+
+    program: Program
+    module: fx.GraphModule
+    # Whether what the trace assumed holds at the symbols' second values too.
+    resizable: bool
+
+    def arguments(self, sizes: Mapping[int, int] = {}, special: Sequence[str] = ()) -> list[Any]:
+        symbols = [sizes.get(size, size) for size, _ in self.program.symbolic]
+        return [*symbols, *self.program.arguments(sizes, special)]
+
+
+def trace(program: Program, env: ShapeEnv) -> Traced:
+    symbols, known = {size: _symbol(env, size) for size, _ in program.symbolic}, len(env.guards)
+    mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
+    with mode:
+        args = [
+            each.laid_out(symbols, lambda shape, dtype=each.dtype: torch.empty(shape, dtype=dtype))
+            for each in program.inputs
+        ]
+
+    def stop(module: fx.GraphModule, _: Any) -> None:
+        raise _Done(module)
+
+    def call(*args: Any) -> Any:
+        return program(*args[len(symbols) :])
+
+    try:
+        with torch.no_grad():
+            aot_function(call, stop, keep_inference_input_mutations=True)(*symbols.values(), *args)
+    except _Done as done:
+        [module] = done.args
+    second = {symbols[size].node._expr: sympy.Integer(other) for size, other in program.symbolic}
+    facts = [guard.expr for guard in env.guards[known:]]
+    facts += [sympy.Eq(env.replace(symbol), value) for symbol, value in second.items()]
+    return Traced(program, module, all(fact.xreplace(second) == sympy.true for fact in facts))
+
+
+def _symbol(env: ShapeEnv, size: int) -> Any:
+    source = ConstantSource(f"size{next(_numbers)}")
+    symbol = env.create_symbol(size, source, DimDynamic.DYNAMIC)
+    return env.create_symintnode(symbol, hint=size, source=source)

@@ -1,0 +1,56 @@
+"""Putting the table of faults into effect for a build."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+from unittest.mock import patch
+
+from torch._inductor import config
+
+from stoker._fx import names
+from stoker._targets.inductor.faults.remedy import ANY, Call
+from stoker._targets.inductor.faults.table import FAULTS
+
+T = TypeVar("T")
+GENERATED_FLAGS = tuple(flag for fault in FAULTS for flag in fault.flags)
+
+
+@contextlib.contextmanager
+def corrected_inductor() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for fault in FAULTS:
+            stack.enter_context(config.patch(dict(fault.config)))
+            for each in fault.patches:
+                replacement = each.wrap(getattr(each.owner, each.name))
+                stack.enter_context(patch.object(each.owner, each.name, replacement))
+        yield
+
+
+def corrected(op: str, on_eager_kernel: Callable[..., Any] | None) -> Callable[..., Any]:
+    """What to trace in place of an ATen operator. A GPU has no way to eager's kernels."""
+    target: Any = names.resolve(op)
+    spellings, conditions = _remedies(op)
+    # What eager's kernel returns is a copy, so it cannot stand for a view or a size.
+    if ".sym_" in op or any(result.alias_info for result in target._schema.returns):
+        on_eager_kernel = None
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        call = Call(target, args, kwargs)
+        if on_eager_kernel and any(condition(call) for condition in conditions):
+            return on_eager_kernel(*args, **kwargs)
+        return spellings[0](call) if spellings else target(*args, **kwargs)
+
+    return run
+
+
+@functools.cache
+def _remedies(op: str) -> tuple[list[Any], list[Any]]:
+    overload = op.removeprefix("aten.")
+    known_as = {ANY, overload, overload.rpartition(".")[0]}
+
+    def listed(columns: Iterable[Mapping[str, T]]) -> list[T]:
+        entries = (entry for column in columns for entry in column.items())
+        return [remedy for operators, remedy in entries if known_as & set(operators.split())]
+
+    return listed(f.spelled for f in FAULTS), listed(f.eager for f in FAULTS)

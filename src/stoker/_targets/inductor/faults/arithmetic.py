@@ -1,0 +1,101 @@
+"""Division and its relatives, spelled as eager's kernels compute them."""
+
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from stoker._targets.inductor.faults.checks import require
+from stoker._targets.inductor.faults.remedy import Call
+
+aten = torch.ops.aten
+NARROW_FLOATS = (torch.float16, torch.bfloat16)
+
+
+def _kind(call: Call) -> str | None:
+    """How the quotient is rounded, or which remainder is taken. None for a true division."""
+    name = call.op._opname
+    return {"div": call["rounding_mode"], "floor_divide": "floor"}.get(name, name)  # type: ignore[no-any-return]
+
+
+def _dtype(call: Call) -> torch.dtype:
+    # Only the kind of a number counts, and a symbolic one has no value to give.
+    plain = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+    return torch.result_type(*(plain.get(type(value), value) for value in call.args[:2]))
+
+
+def divides_unusual_types(call: Call) -> bool:
+    """Eager rounds each step of a narrow float's division in its own way, and refuses bools."""
+    return _kind(call) is not None and _dtype(call) in (*NARROW_FLOATS, torch.bool)
+
+
+def division(call: Call) -> Any:
+    kind, dtype = _kind(call), _dtype(call)
+    if kind is None or (dtype.is_floating_point and kind in ("trunc", "fmod")):
+        return call.run()
+    device = call.tensors()[0].device
+    a, b = (_as_tensor(value, dtype, device) for value in call.args[:2])
+    if dtype.is_floating_point:
+        return _floor_of_floats(a, b) if kind == "floor" else _signed_as(b, torch.fmod(a, b))
+    divisor = call.args[1]
+    if type(divisor) is int and 0 < divisor <= torch.iinfo(dtype).max and kind != "fmod":
+        return call.run()
+    return _of_integers(kind, a, b)
+
+
+def _as_tensor(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        wide = torch.float64 if dtype.is_floating_point else torch.int64
+        value = torch.scalar_tensor(value, dtype=wide, device=device)
+    return value.to(dtype)  # type: ignore[no-any-return]
+
+
+def _of_integers(kind: str, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    # With no element to divide, a zero is no error.
+    used = b if statically_known_true(a.numel() > 0) else torch.broadcast_tensors(a, b)[1]
+    require(used != 0)
+    # The processor traps on a zero, which padding also supplies, and on the least integer over -1.
+    negates = b == -1 if b.dtype.is_signed else torch.zeros_like(b, dtype=torch.bool)
+    safe = torch.where((b == 0) | negates, 1, b)
+    quotient = torch.div(a, safe, rounding_mode="trunc")
+    rest = a - quotient * safe
+    if kind == "fmod":
+        return rest
+    if kind == "remainder":
+        return _signed_as(safe, rest)
+    if kind == "floor":
+        quotient = torch.where(_has_other_sign(safe, rest), quotient - 1, quotient)
+    return torch.where(negates, -a, quotient)
+
+
+def _has_other_sign(divisor: torch.Tensor, rest: torch.Tensor) -> torch.Tensor:
+    return (rest != 0) & ((divisor < 0) != (rest < 0))
+
+
+def _signed_as(divisor: torch.Tensor, rest: torch.Tensor) -> torch.Tensor:
+    return torch.where(_has_other_sign(divisor, rest), rest + divisor, rest)
+
+
+def _floor_of_floats(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Python's `//`, by which 1.0 // 0.1 is 9, though the rounded quotient is 10."""
+    rest = torch.fmod(a, b)
+    whole = (a - rest) / b
+    whole = torch.where(_has_other_sign(b, rest), whole - 1, whole)
+    floor = whole.floor()
+    floor = torch.where(whole - floor > 0.5, floor + 1, floor)
+    floor = torch.where(whole == 0, torch.zeros_like(floor).copysign(a / b), floor)
+    return torch.where(b == 0, a / b, floor)
+
+
+def has_zero_factor(call: Call) -> bool:
+    return any(statically_known_true(call[name] == 0) for name in ("alpha", "beta"))
+
+
+def is_complex(call: Call) -> bool:
+    return any(map(_is_complex, call.values()))
+
+
+def _is_complex(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.is_complex()
+    return isinstance(value, complex) or (isinstance(value, torch.dtype) and value.is_complex)

@@ -1,0 +1,69 @@
+"""The checks on values that eager's kernels make, as operators in the graph.
+
+When one fails, the client runs the graph uncompiled, and that raises eager's own error.
+"""
+
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from stoker._targets.inductor.faults.remedy import Call
+
+aten = torch.ops.aten
+
+
+def require(holds: torch.Tensor) -> None:
+    aten._assert_async.msg(holds.all(), "check failed")
+
+
+def _within(index: torch.Tensor, low: Any, high: Any) -> torch.Tensor:
+    # A bound may not fit in a narrower index.
+    index = index.long()
+    return (index >= low) & (index < high)
+
+
+def _size_along(call: Call) -> Any:
+    return call["self"].shape[call["dim"]] if call["self"].dim() else 1
+
+
+def index_from_zero(call: Call) -> Any:
+    require(_within(call["index"], 0, _size_along(call)))
+    return call.run()
+
+
+def embedding(call: Call) -> Any:
+    require(_within(call["indices"], 0, call["weight"].shape[0]))
+    return call.run()
+
+
+def index_from_either_end(call: Call) -> Any:
+    size = _size_along(call)
+    require(_within(call["index"], -size, size))
+    return call.run()
+
+
+def advanced_indices(call: Call) -> Any:
+    tensor, dim = call["self"], 0
+    given = [index for index in call["indices"] if index is not None]
+    touches_nothing = any(statically_known_true(t.numel() == 0) for t in (tensor, *given))
+    for index in () if touches_nothing else call["indices"]:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        if index is not None and not is_mask:
+            require(_within(index, -tensor.shape[dim], tensor.shape[dim]))
+        dim += index.dim() if is_mask else 1
+    return call.run()
+
+
+def class_labels(call: Call) -> Any:
+    scores, target = call["self"], call["target"].long()
+    classes = scores.shape[min(1, scores.dim() - 1)]
+    require(_within(target, 0, classes) | (target == call["ignore_index"]))
+    return call.run()
+
+
+def scalar_fact(call: Call) -> None:
+    # Later operators may rely on the fact, so the shape environment has to learn it.
+    torch._check(call["self"])
+    if not isinstance(call["self"], bool):
+        call.run()

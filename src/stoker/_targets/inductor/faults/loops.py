@@ -1,0 +1,92 @@
+"""Corrections to how Inductor indexes, splits and vectorises the loops that it generates."""
+
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor.index_propagation import SymPyOps
+from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import FloorDiv
+
+Method = Callable[..., Any]
+# An index with a larger factor may overflow, and sympy would simplify it as though it could not.
+_LARGEST_FACTOR = 2**31
+
+
+def floored_modulus(print_stock: Method) -> Method:
+    """Simplification takes an index's modulus to be Python's, and C's is negative below zero."""
+
+    def print_modulus(printer: Any, expr: Any) -> Any:
+        base, *divisor, modulus = expr.args
+        if base.is_nonnegative:
+            return print_stock(printer, expr)
+        terms = (FloorDiv(base, *divisor) if divisor else base, modulus)
+        return "c10::div_mod<int64_t>({}, {})".format(*map(printer.doprint, terms))
+
+    return print_modulus
+
+
+def splitting_evenly(split: Method) -> Method:
+    """A loop that is split by a divisor of its index loses what is left over."""
+
+    def try_split(scheduling: Any, nodes: list[Any]) -> Any:
+        return split(scheduling, nodes) if all(map(_divides_evenly, nodes)) else nodes
+
+    return try_split
+
+
+def _divides_evenly(node: Any) -> bool:
+    if not any(expr.has(FloorDiv) for expr in node._body.indexing_exprs.values()):
+        return True
+    body = node.node.get_default_sizes_body()[1]
+    return all(
+        V.graph.sizevars.statically_known_multiple_of(body.var_ranges[index], divisor)
+        for expr in body.indexing_exprs.values()
+        for index, divisor in (division.args for division in expr.find(FloorDiv))
+        if index in body.var_ranges
+    )
+
+
+def reductions_in_one_dimension(select: Method) -> Method:
+    """A reduction over square tiles mishandles the rows and columns that fill no tile."""
+
+    def select_indices(selector: Any, functions: Any, sizes: Any, factor: int) -> Any:
+        indices = select(selector, functions, sizes, factor)
+        return indices[-1:] if any(reduced for _, reduced in sizes) else indices
+
+    return select_indices
+
+
+def only_in_int64(propagate: Method) -> Method:
+    """Values that are folded into index expressions are neither rounded nor wrapped around."""
+
+    def propagate_exact(handler: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        operands = [arg.value for arg in args if hasattr(arg, "is_symbolic")]
+        if operands and name != "identity" and not _is_exact(name, args, kwargs, operands):
+            return handler.fallback(name, args, kwargs)
+        return propagate(handler, name, args, kwargs)
+
+    return propagate_exact
+
+
+def _is_exact(name: str, args: Any, kwargs: dict[str, Any], operands: list[Any]) -> bool:
+    if any(operand.dtype != torch.int64 for operand in operands):
+        return False
+    if name in ("floordiv", "mod", "remainder") and not sympy.sympify(operands[1].expr).is_positive:
+        return False
+    result = getattr(SymPyOps, name)(*operands, *args[len(operands) :], **kwargs)
+    if result is NotImplemented or result.dtype != torch.int64:
+        return False
+    factors = sympy.sympify(result.expr).atoms(sympy.Integer)
+    return all(abs(factor) < _LARGEST_FACTOR for factor in factors)
+
+
+def vector_method(name: str) -> Callable[[Any], Any]:
+    """Has a function computed by the vector type's own method, as eager's kernel does."""
+
+    def spell(x: Any) -> str:
+        return f"{x}.{name}()"
+
+    spell.__name__ = name
+    return lambda _: staticmethod(spell)

@@ -1,0 +1,81 @@
+"""Reductions and pooling, spelled so that they count and round as eager's kernels do."""
+
+import math
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from stoker._targets.inductor.faults.remedy import Call
+
+# Inductor writes a window out term by term up to this size, and loops over a larger one.
+_UNROLLED_WINDOW = 25
+
+
+def flat_position(call: Call) -> Any:
+    tensor = call["self"]
+    if call["dim"] is not None or tensor.dim() < 2:
+        return call.run()
+    position = call.op(tensor.reshape(-1), 0)
+    return position.reshape([1] * tensor.dim()) if call["keepdim"] else position
+
+
+def spread_in_float64(call: Call) -> Any:
+    tensor = call["self"]
+    if not tensor.is_floating_point() or not tensor.is_cpu:
+        return call.run()
+    name, dims = call.op._opname, call["dim"] or list(range(tensor.dim()))
+    variance, mean = _moments(tensor, dims, _correction(call))
+    results = [variance.sqrt() if name.startswith("std") else variance, mean]
+    results = [
+        (each if call["keepdim"] else each.squeeze(dims)).to(tensor.dtype) for each in results
+    ]
+    return results if name.endswith("mean") else results[0]
+
+
+def _correction(call: Call) -> Any:
+    if call["unbiased"] is not None:
+        return int(call["unbiased"])
+    return 1 if call["correction"] is None else call["correction"]
+
+
+def _moments(tensor: torch.Tensor, dims: list[int], correction: Any) -> Any:
+    """The variance and the mean, in two passes. Inductor's single pass takes no float64."""
+    wide, count = tensor.double(), math.prod(tensor.shape[dim] for dim in dims)
+    mean = wide.sum(dims, keepdim=True) / count
+    freedom = torch.sym_max(count - correction, 0)
+    return (wide - mean).square().sum(dims, keepdim=True) / freedom, mean
+
+
+def has_no_freedom(call: Call) -> bool:
+    tensor = call["self"]
+    dims = call["dim"] or range(tensor.dim())
+    count = math.prod(tensor.shape[dim] for dim in dims) if tensor.dim() else 1
+    return statically_known_true(count <= max(1, _correction(call)))
+
+
+def batch_norm(call: Call) -> Any:
+    """The forms that compute the batch's own statistics. Eager adds those up in float64."""
+    x, weight, bias = call["input"], call["weight"], call["bias"]
+    if not call["training"] or x.dtype != torch.float32 or not x.is_cpu:
+        return call.run()
+    dims, shape = [0, *range(2, x.dim())], [-1, *[1] * (x.dim() - 2)]
+    variance, mean = (each.reshape(-1) for each in _moments(x, dims, 0))
+    results = [mean.float(), (variance + call["eps"]).rsqrt().float()]
+    out = (x - results[0].reshape(shape)) * results[1].reshape(shape)
+    out = out if weight is None else out * weight.reshape(shape)
+    out = out if bias is None else out + bias.reshape(shape)
+    if call["running_mean"] is not None:
+        count, momentum = math.prod(x.shape[dim] for dim in dims), call["momentum"]
+        for name, new in (("mean", mean), ("var", variance * count / (count - 1))):
+            results.append((momentum * new + (1 - momentum) * call[f"running_{name}"]).float())
+    return [out, *results]
+
+
+def has_large_window(call: Call) -> bool:
+    window, dims = call["kernel_size"], 3 if "3d" in call.op._opname else 2
+    return bool(math.prod(window if window[1:] else [*window] * dims) > _UNROLLED_WINDOW)
+
+
+def rounds_up(call: Call) -> bool:
+    return bool(call["ceil_mode"])

@@ -1,0 +1,196 @@
+"""Every known way in which Inductor's code differs from eager, with its remedy and its test."""
+
+import torch
+from torch._inductor import index_propagation, scheduler
+from torch._inductor.codegen import cpp, cpp_utils
+from torch._inductor.fx_passes import post_grad, reinplace
+
+from stoker._targets.inductor.faults import arithmetic, checks, loops, reductions, writes
+from stoker._targets.inductor.faults.remedy import ANY, Fault, Patch, always
+from stoker._targets.sums import SUMS
+
+aten = torch.ops.aten
+_DIVISIONS = "div floor_divide remainder fmod"
+_SPREADS = "var var_mean std std_mean"
+
+FAULTS = (
+    # Writes.
+    Fault(
+        "copies_of_written_inputs",
+        "A clone is dropped as needless, though its source is then overwritten.",
+        patches=(Patch(post_grad, "remove_noop_ops", writes.keeping_copies_of_written_inputs),),
+    ),
+    Fault(
+        "scatters_in_place",
+        "A scatter is done in place while it reads that memory, or its result outlives it.",
+        patches=(Patch(reinplace, "reinplace_inplaceable_ops_core", writes.only_where_unobserved),),
+    ),
+    Fault(
+        "second_writes",
+        "A second write to a tensor is fused with a loop that still reads other elements of it.",
+        patches=(Patch(scheduler.Scheduler, "fusable_weak_dep", writes.seeing_earlier_writes),),
+    ),
+    # Indices and loops.
+    Fault(
+        "flat_positions",
+        "An argmax over several dimensions counts in the order of memory.",
+        spelled={"argmax argmin": reductions.flat_position},
+    ),
+    Fault(
+        "large_windows",
+        "So does the maximum of a window that is too large to unroll.",
+        eager={
+            "max_pool2d_with_indices max_pool3d_with_indices": reductions.has_large_window,
+            "adaptive_max_pool2d adaptive_max_pool3d": always,
+            "fractional_max_pool2d fractional_max_pool3d": always,
+        },
+    ),
+    Fault(
+        "reversed_indices",
+        "An index that runs backwards is given C's modulus, which can be negative.",
+        patches=(
+            Patch(cpp_utils.CppPrinter, "_print_ModularIndexing", loops.floored_modulus),
+            Patch(cpp_utils.CppPrinter, "_print_Mod", loops.floored_modulus),
+        ),
+    ),
+    Fault(
+        "uneven_splits",
+        "A loop is split by a divisor that does not divide its length.",
+        patches=(Patch(cpp.CppScheduling, "try_loop_split", loops.splitting_evenly),),
+    ),
+    Fault(
+        "tiled_reductions",
+        "A reduction that is vectorised in two dimensions mishandles its edges.",
+        patches=(
+            Patch(cpp.TilingSelect, "_select_tiling_indices", loops.reductions_in_one_dimension),
+        ),
+    ),
+    # Patterns and decompositions.
+    Fault(
+        "patterns",
+        "Pattern rewrites drop a dtype, a rounding or a broadcast, and take products for attention.",
+        config={"pattern_matcher": False},
+    ),
+    Fault(
+        "neutral_constants",
+        "Folding `x * 0` and `x + 0` loses NaN and the sign of zero.",
+        config={"joint_graph_constant_folding": False},
+    ),
+    Fault(
+        "overhanging_windows",
+        "The gradient of an average is shared out wrongly where a window hangs over the edge.",
+        eager={"avg_pool2d_backward avg_pool3d_backward": reductions.rounds_up},
+    ),
+    Fault(
+        "zero_factors",
+        "A term whose factor is zero is multiplied, so its NaN spreads. Eager never reads it.",
+        eager={"addmm addmv addr addbmm baddbmm": arithmetic.has_zero_factor},
+    ),
+    Fault(
+        "other_strides",
+        "A decomposition may give other strides than the operator that it replaces.",
+        spelled={
+            "view.default _unsafe_view": lambda call: aten.reshape.default(*call.args),
+            "lift_fresh_copy": lambda call: aten.clone.default(*call.args),
+        },
+    ),
+    Fault(
+        "complex_numbers",
+        "No code is generated for complex numbers, and the lazy bits are ignored.",
+        eager={ANY: arithmetic.is_complex},
+        spelled={
+            "_conj": lambda call: aten.conj_physical.default(*call.args),
+            "_neg_view": lambda call: aten.neg.default(*call.args),
+        },
+    ),
+    # Accuracy.
+    Fault(
+        "long_sums",
+        "Float32 is added up in long runs, which drifts further than eager's tree of sums.",
+        spelled={
+            " ".join(name.removeprefix("aten.") for name in SUMS): (
+                lambda call: SUMS[str(call.op)](*call.args, **call.kwargs)
+            )
+        },
+    ),
+    Fault(
+        "variances",
+        "A variance is taken in float32, and is 0 and not NaN with no degree of freedom.",
+        eager={_SPREADS: reductions.has_no_freedom},
+        spelled={
+            _SPREADS: reductions.spread_in_float64,
+            "_native_batch_norm_legit_functional _native_batch_norm_legit.no_stats": (
+                reductions.batch_norm
+            ),
+        },
+    ),
+    Fault(
+        "narrow_floats",
+        "Fused operators keep float32 between them, where eager rounds after each.",
+        config={"emulate_precision_casts": True},
+    ),
+    Fault(
+        "small_arguments",
+        "Vector code spells these with `exp` and `log`, which cancels near zero.",
+        patches=(
+            Patch(cpp.CppVecOverrides, "expm1", loops.vector_method("expm1")),
+            Patch(cpp.CppVecOverrides, "atanh", loops.vector_method("atanh")),
+        ),
+    ),
+    Fault(
+        "polynomials",
+        "These recurrences lose accuracy when they are spelled another way.",
+        eager={
+            "special_hermite_polynomial_h special_hermite_polynomial_he": always,
+            "special_laguerre_polynomial_l": always,
+        },
+    ),
+    # Integers and division.
+    Fault(
+        "divisions",
+        "A zero divisor kills the process, and floors and remainders are taken after rounding.",
+        eager={_DIVISIONS: arithmetic.divides_unusual_types},
+        spelled={_DIVISIONS: arithmetic.division},
+    ),
+    Fault(
+        "overflow",
+        "C++ and sympy assume that integers never overflow. Eager's wrap around.",
+        flags=("-fwrapv",),
+        patches=(
+            Patch(index_propagation.IndexPropagation, "propagate_sympy", loops.only_in_int64),
+        ),
+    ),
+    # Checks.
+    Fault(
+        "bad_indices",
+        "A negative index is wrapped around, and one whose result is unused is not looked at.",
+        spelled={
+            "index_select index_add index_copy index_reduce gather": checks.index_from_zero,
+            "scatter scatter_add scatter_reduce": checks.index_from_zero,
+            "index_fill": checks.index_from_either_end,
+            "index.Tensor index_put": checks.advanced_indices,
+            "embedding": checks.embedding,
+            "_assert_scalar": checks.scalar_fact,
+        },
+        eager={"take put max_unpool2d max_unpool3d masked_scatter": always},
+    ),
+    Fault(
+        "bad_targets",
+        "The decomposition of a loss does not check its labels or probabilities.",
+        spelled={"nll_loss_forward nll_loss2d_forward": checks.class_labels},
+        eager={
+            "binary_cross_entropy binary_cross_entropy_backward": always,
+            "multi_margin_loss multilabel_margin_loss_forward": always,
+        },
+    ),
+    # Global settings.
+    Fault(
+        "unwritten_memory",
+        "Under deterministic algorithms, eager fills the memory that `empty` gives.",
+        eager={
+            "empty empty_like empty_strided empty_permuted new_empty new_empty_strided": (
+                lambda _: torch.are_deterministic_algorithms_enabled()
+            )
+        },
+    ),
+)

@@ -1,0 +1,32 @@
+"""Sums and means that are as accurate as eager's, for every target."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+aten = torch.ops.aten
+_SHORT_SUM = 32
+
+
+def _accumulated_in_float64(op: Callable[..., Any]) -> Callable[..., Any]:
+    """Generated code adds float32 up in long runs, which drifts further than eager's tree of sums.
+    It also picks its method by the size, which would cost a variant."""
+
+    def summed(tensor: torch.Tensor, *args: Any, dtype: torch.dtype | None = None) -> Any:
+        dims = (args[0] if args else None) or range(tensor.dim())
+        terms = math.prod(tensor.shape[dim] for dim in dims) if tensor.dim() else 1
+        single = tensor.dtype == torch.float32 and dtype in (None, torch.float32)
+        if not single or statically_known_true(terms <= _SHORT_SUM):
+            return op(tensor, *args, dtype=dtype)
+        return op(tensor.double(), *args).float()
+
+    return summed
+
+
+SUMS = {
+    str(op): _accumulated_in_float64(op)
+    for op in (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+}
