@@ -21,7 +21,7 @@ _SPECIAL_CALLS = 4
 
 class Finding(NamedTuple):
     program: Program
-    # "wrong", "crash", "not native", or "tracing" if the graph is wrong before any compiler.
+    # "wrong", "crash" or "not native".
     kind: str
     detail: str
 
@@ -30,9 +30,15 @@ class Finding(NamedTuple):
 class Report:
     findings: list[Finding] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
+    # By seed, how torch's tracing alone makes a program differ from eager, before any compiler.
+    mistraced: dict[int, str] = field(default_factory=dict)
 
     def __add__(self, other: "Report") -> "Report":
-        return Report(self.findings + other.findings, self.counts + other.counts)
+        return Report(
+            self.findings + other.findings,
+            self.counts + other.counts,
+            self.mistraced | other.mistraced,
+        )
 
 
 class _Call(NamedTuple):
@@ -87,23 +93,23 @@ def check(programs: Sequence[Program], verify: bool = False) -> Report:
         try:
             traced.append(trace(program, env))
         except Exception as error:
-            report.findings.append(Finding(program, "tracing", f"{error!r:.200}"))
+            report.mistraced[program.seed] = f"it is not traced: {error!r:.120}"
     if traced:
         _Group(traced, verify, report).compare()
     first = {id(finding.program): finding for finding in reversed(report.findings)}
-    return Report([*reversed(first.values())], report.counts)
+    return Report([*reversed(first.values())], report.counts, report.mistraced)
 
 
 class _Group:
     def __init__(self, traced: list[Traced], verify: bool, report: Report) -> None:
-        self.report, self.usual = report, [_Call.of(each, {}) for each in traced]
+        self.report = report
+        self.usual = [self._call(each, {}) for each in traced]
         inputs = [x for t in traced for x in (*[None] * len(t.program.symbolic), *t.program.inputs)]
         weights = [place for place, each in enumerate(inputs) if each and each.is_weight]
         options = {"freeze": traced[0].program.freeze} | ({} if verify else {"verify": False})
         self.native = Native([each.module for each in traced], weights, **options)
         if verify:
-            # The call that is checked may give the uncompiled graph's results.
-            self.native.run([arg for call in self.usual for arg in call.arguments()])
+            self.native.warm_up([call.arguments() for call in self.usual])
 
     def compare(self) -> None:
         self._run(self.usual, "usual")
@@ -115,17 +121,35 @@ class _Group:
                     self._expect_error(place, call)
         for place, (traced, *_) in enumerate(self.usual):
             if traced.program.symbolic and traced.resizable:
-                self._resize(place, _Call.of(traced, dict(traced.program.symbolic)))
+                self._resize(place, self._call(traced, dict(traced.program.symbolic)))
         if reason := self.native.reason():
             raise NotNative(reason)
+
+    def _call(self, traced: Traced, sizes: Mapping[int, int], special: Sequence[str] = ()) -> _Call:
+        """Where tracing has already changed the result, the compiler answers for the graph."""
+        call = _Call.of(traced, sizes, special)
+        args = call.arguments()
+        try:
+            results = traced.module(*args)
+        except _ERRORS as error:
+            as_traced: Any = error
+            detail = None if type(error) is type(call.expected) else f"it raises {error!r:.120}"
+        else:
+            as_traced = [*results, *args[len(traced.program.symbolic) :]]
+            lost = f"it loses {call.expected!r:.120}" if call.raises else None
+            detail = lost or call.difference(results, args, Counter())
+        if detail is None:
+            return call
+        self.report.mistraced.setdefault(traced.program.seed, detail)
+        return call._replace(expected=as_traced)
 
     def _special_calls(self, traced: Traced) -> Iterator[_Call]:
         """Special values in all the data, and then in one input at a time."""
         inputs, draw = traced.program.inputs, random.Random(traced.program.seed)
-        yield _Call.of(traced, {}, [x.name for x in inputs if not x.bound and not x.is_weight])
+        yield self._call(traced, {}, [x.name for x in inputs if not x.bound and not x.is_weight])
         names = [x.name for x in inputs if not (x.is_weight and traced.program.freeze)]
         for _ in range(_SPECIAL_CALLS - 1):
-            yield _Call.of(traced, {}, [draw.choice(names)] if names else [])
+            yield self._call(traced, {}, [draw.choice(names)] if names else [])
 
     def _with(self, place: int, call: _Call) -> list[_Call]:
         return [*self.usual[:place], call, *self.usual[place + 1 :]]
@@ -158,14 +182,4 @@ class _Group:
             self.report.counts["second sizes that need another variant"] += 1
 
     def _found(self, call: _Call, detail: str) -> None:
-        kind = "wrong" if _is_traced_right(call) else "tracing"
-        self.report.findings.append(Finding(call.traced.program, kind, detail))
-
-
-def _is_traced_right(call: _Call) -> bool:
-    args = call.arguments()
-    try:
-        results = call.traced.module(*args)
-    except _ERRORS as error:
-        return type(error) is type(call.expected)
-    return not call.raises and not call.difference(results, args, Counter())
+        self.report.findings.append(Finding(call.traced.program, "wrong", detail))

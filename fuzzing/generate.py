@@ -1,5 +1,6 @@
 """The program of a seed."""
 
+import re
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,10 @@ from fuzzing.steps import KINDS
 
 # Programs in a row that have the same flavour, and so can share a build.
 GROUP = 25
+
+
+# A variable whose values are read, and not only its shape.
+_READ = re.compile(r"(?<!_like\()\bv\d+\b(?!\.shape|\.numel)")
 
 
 class Flavour(NamedTuple):
@@ -52,7 +57,7 @@ def _drawn(b: Builder, flavour: Flavour) -> Program:
     while len(b.steps) < length:
         [kind] = b.choices(KINDS, frequencies)
         b.attempt(kind.draw, kind.accuracy, kind.writes)
-    used = {name for step in b.steps for name in step.operands()}
+    used = {name for step in b.steps for name in _READ.findall(step.text)}
     # Tracing drops what nothing uses, along with its errors, so all of that is returned.
     outputs = [s.name for s in b.steps if s.name and (s.name not in used or b.chance(0.1))]
     outputs += [s.operands()[0] for s in b.steps if not s.name and s.text[0] == "v"]

@@ -1,5 +1,6 @@
 """Many ATen graphs as one, which a real server builds."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -64,6 +65,12 @@ class Native:
         if stoker.stats().native_calls == before:
             raise NotNative(self.reason() or "the call ran uncompiled")
         return [[results.pop(0) for _ in range(count)] for count in self.counts]
+
+    def warm_up(self, inputs: Sequence[Sequence[Any]]) -> None:
+        """Make the calls on which new code is checked, which may run uncompiled."""
+        for _ in range(2):
+            self.run([copy.deepcopy(arg) for args in inputs for arg in args])
+            stoker.wait()
 
     def reason(self) -> str | None:
         """Why the graph runs uncompiled, if it does."""

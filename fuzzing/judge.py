@@ -112,15 +112,23 @@ class _Nudge(torch.autograd.Function):
     def forward(_: object, x: Tensor) -> Tensor:
         way = torch.randint(-1, 2, x.shape).to(x.dtype)
         moved = x.nextafter(way * torch.inf)
-        return torch.empty_like(x).copy_(moved.where((way != 0) & (x != 0) & x.isfinite(), x))
+        return _in_any_layout(x).copy_(moved.where((way != 0) & (x != 0) & x.isfinite(), x))
 
     @staticmethod
     def backward(context: object, gradient: Tensor) -> Tensor:
         return _Nudge.forward(context, gradient)
 
 
+def _in_any_layout(x: Tensor) -> Tensor:
+    """Eager picks a kernel by the layout, and its kernels differ in what they make of infinity."""
+    layouts = [torch.empty_like(x), x.new_empty(x.shape), x.new_empty(*x.shape, 2)[..., 0].detach()]
+    if x.dim() == 4:
+        layouts.append(torch.empty_like(x, memory_format=torch.channels_last))
+    return layouts[int(torch.randint(len(layouts), ()))]
+
+
 def _nudged_runs(program: Program, arguments: Callable[[], list[Tensor]]) -> list[list[Tensor]]:
-    """Eager's results, had each inexact step rounded another way.
+    """Eager's results, had each inexact step rounded another way, or met another layout.
 
     One run can be right by luck, and a comparison or an argmax turns a last bit into a whole step.
     """

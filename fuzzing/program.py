@@ -70,7 +70,7 @@ class Program:
             for step in self.steps:
                 step.run(scope, nudge)
             outputs = [scope[name] for name in self.outputs]
-            gradients = _gradients([out for out in outputs if out.requires_grad], leaves)
+            gradients = gradients_of([out for out in outputs if out.requires_grad], leaves)
         return [out.detach() if out.requires_grad else out for out in (*outputs, *gradients)]
 
     def in_float64(self, *args: torch.Tensor) -> list[torch.Tensor]:
@@ -98,7 +98,7 @@ def _spelled(item: Any) -> str:
     return f"{type(item).__name__}({', '.join(given)})"
 
 
-def _gradients(outputs: list[torch.Tensor], leaves: list[torch.Tensor]) -> list[torch.Tensor]:
+def gradients_of(outputs: list[torch.Tensor], leaves: list[torch.Tensor]) -> list[torch.Tensor]:
     if not outputs:
         return []
     # Unequal weights, so that a gradient which lands in the wrong place shows.

@@ -1,7 +1,7 @@
 """A program as the ATen graph that the backend would send. Dynamo is skipped, for speed."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,6 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fuzzing.program import Program
 
-# Symbols are named after their sources, and those of joined graphs must differ.
 _numbers = itertools.count()
 
 
@@ -46,24 +45,31 @@ def trace(program: Program, env: ShapeEnv) -> Traced:
             for each in program.inputs
         ]
 
-    def stop(module: fx.GraphModule, _: Any) -> None:
-        raise _Done(module)
-
-    def call(*args: Any) -> Any:
-        return program(*args[len(symbols) :])
-
-    try:
-        with torch.no_grad():
-            aot_function(call, stop, keep_inference_input_mutations=True)(*symbols.values(), *args)
-    except _Done as done:
-        [module] = done.args
+    module = aten_graph(lambda *args: program(*args[len(symbols) :]), [*symbols.values(), *args])
     second = {symbols[size].node._expr: sympy.Integer(other) for size, other in program.symbolic}
     facts = [guard.expr for guard in env.guards[known:]]
     facts += [sympy.Eq(env.replace(symbol), value) for symbol, value in second.items()]
     return Traced(program, module, all(fact.xreplace(second) == sympy.true for fact in facts))
 
 
+def aten_graph(function: Callable[..., Any], fakes: Sequence[Any]) -> fx.GraphModule:
+    def stop(module: fx.GraphModule, _: Any) -> None:
+        raise _Done(module)
+
+    try:
+        with torch.no_grad():
+            aot_function(function, stop, keep_inference_input_mutations=True)(*fakes)
+    except _Done as done:
+        return done.args[0]
+    raise RuntimeError("AOTAutograd made no graph")
+
+
+def new_source() -> ConstantSource:
+    """Symbols are named after their sources, and those of joined graphs must differ."""
+    return ConstantSource(f"size{next(_numbers)}")
+
+
 def _symbol(env: ShapeEnv, size: int) -> Any:
-    source = ConstantSource(f"size{next(_numbers)}")
+    source = new_source()
     symbol = env.create_symbol(size, source, DimDynamic.DYNAMIC)
     return env.create_symintnode(symbol, hint=size, source=source)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import torch._inductor.lowering
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch._inductor import codecache, compile_fx, config, cpu_vec_isa, ir
+from torch._inductor import codecache, compile_fx, config, cpu_vec_isa, ir, sizevars
 from torch._inductor.codegen import cpp, cpp_wrapper_cpu
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
@@ -46,6 +47,10 @@ _ISAS: dict[str, Callable[[], cpu_vec_isa.VecISA]] = {
     "x86-64-v4": cpu_vec_isa.VecAVX512,
     "armv8-a": cpu_vec_isa.VecNEON,
 }
+
+# Finding a loop's strides needs only products multiplied out. The general `simplify` that Inductor
+# uses for it can take a third of its time.
+_QUICK_SYMPY = types.SimpleNamespace(**vars(sympy) | {"simplify": sympy.expand})
 
 
 class _Done(BaseException):
@@ -146,6 +151,7 @@ def _own_runtime(platform: str) -> Iterator[None]:
             (wrapper, "generate_input_output_runtime_checks", _nothing),
             (ir.FallbackKernel, "codegen", calls.write_call),
             (fake_impls, "_compute_stride", _view_strides),
+            (sizevars, "sympy", _QUICK_SYMPY),
             (cpp.CppKernel, "decide_parallel_depth", _parallel_depth),
         )
         for owner, name, replacement in changes:

@@ -19,7 +19,8 @@ from stoker._targets.inductor.manifest import Manifest, Output
 
 
 class _Lowering(interpret.Lowering):
-    def __init__(self, symbols: Sequence[Any], on_cpu: bool) -> None:
+    def __init__(self, block: Block, symbols: Sequence[Any], on_cpu: bool) -> None:
+        self.used = _used_results(block)
         self.chain = sites.Chain(symbols)
         self.on_cpu = on_cpu
 
@@ -37,7 +38,7 @@ class _Lowering(interpret.Lowering):
         if node.op in ops.OWN:
             return site
         if node.op in ops.tensor_ops():
-            return corrected(node.op, site if self.on_cpu else None)
+            return corrected(node.op, self.used[id(node)], site if self.on_cpu else None)
         return super().function(node)
 
     def literal(self, arg: Arg) -> Any:
@@ -47,10 +48,20 @@ class _Lowering(interpret.Lowering):
     def subgraph(self, block: Block) -> Callable[..., Any]:
         # A branch is traced apart, and many times, so no token may cross its border.
         def run(*inputs: Any) -> tuple[Any, ...]:
-            lowering = _Lowering(self.chain.symbols, self.on_cpu)
+            lowering = _Lowering(block, self.chain.symbols, self.on_cpu)
             return tuple(interpret.Program(block, lowering)(inputs))
 
         return run
+
+
+def _used_results(block: Block) -> dict[int, set[Any]]:
+    """The items that are taken from each node's result, by the node's identity."""
+    used: dict[int, set[Any]] = {id(node): set() for node in block.nodes}
+    for node in (node for node in block.nodes if node.op == "operator.getitem"):
+        whole, item = node.args
+        if isinstance(whole, Ref) and whole.i >= block.inputs:
+            used[id(block.nodes[whole.i - block.inputs])].add(item)
+    return used
 
 
 class Function(torch.nn.Module):
@@ -70,7 +81,7 @@ class Function(torch.nn.Module):
     def forward(self, *args: Any) -> tuple[Any, ...]:
         graph, symbols = self.examples.graph, args[: len(self.examples.symbols)]
         sites.table.clear()
-        lowering = _Lowering(symbols, model.device_of(graph) == "cpu")
+        lowering = _Lowering(graph.body, symbols, model.device_of(graph) == "cpu")
         inputs = self.examples.graph_inputs(args)
         values = interpret.Program(graph.body, lowering)(inputs)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -27,7 +27,9 @@ def corrected_inductor() -> Iterator[None]:
         yield
 
 
-def corrected(op: str, on_eager_kernel: Callable[..., Any] | None) -> Callable[..., Any]:
+def corrected(
+    op: str, used: Collection[int], on_eager_kernel: Callable[..., Any] | None
+) -> Callable[..., Any]:
     """What to trace in place of an ATen operator. A GPU has no way to eager's kernels."""
     target: Any = names.resolve(op)
     spellings, conditions = _remedies(op)
@@ -36,7 +38,7 @@ def corrected(op: str, on_eager_kernel: Callable[..., Any] | None) -> Callable[.
         on_eager_kernel = None
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        call = Call(target, args, kwargs)
+        call = Call(target, args, kwargs, used)
         if on_eager_kernel and any(condition(call) for condition in conditions):
             return on_eager_kernel(*args, **kwargs)
         return spellings[0](call) if spellings else target(*args, **kwargs)

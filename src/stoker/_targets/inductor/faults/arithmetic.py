@@ -91,6 +91,10 @@ def has_zero_factor(call: Call) -> bool:
     return any(statically_known_true(call[name] == 0) for name in ("alpha", "beta"))
 
 
+def is_integral(call: Call) -> bool:
+    return not call["self"].is_floating_point()
+
+
 def is_complex(call: Call) -> bool:
     return any(map(_is_complex, call.values()))
 

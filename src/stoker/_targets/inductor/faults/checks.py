@@ -6,7 +6,7 @@ When one fails, the client runs the graph uncompiled, and that raises eager's ow
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from stoker._targets.inductor.faults.remedy import Call
 
@@ -30,6 +30,14 @@ def _size_along(call: Call) -> Any:
 def index_from_zero(call: Call) -> Any:
     require(_within(call["index"], 0, _size_along(call)))
     return call.run()
+
+
+def has_misshapen_source(call: Call) -> bool:
+    """Eager refuses most such sources, and the decomposition broadcasts them."""
+    sizes = [list(call[name].shape) for name in ("self", "source")]
+    for each in filter(None, sizes):
+        each[call["dim"] % len(each)] = 1
+    return not statically_known_true(sym_eq(*sizes))
 
 
 def embedding(call: Call) -> Any:

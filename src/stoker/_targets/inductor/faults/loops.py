@@ -1,13 +1,17 @@
 """Corrections to how Inductor indexes, splits and vectorises the loops that it generates."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import sympy
 import torch
+from torch._inductor import dependencies, ir
 from torch._inductor.index_propagation import SymPyOps
-from torch._inductor.virtualized import V
+from torch._inductor.lowering import to_dtype
+from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.value_ranges import ValueRanges
 
 Method = Callable[..., Any]
 # An index with a larger factor may overflow, and sympy would simplify it as though it could not.
@@ -48,14 +52,59 @@ def _divides_evenly(node: Any) -> bool:
     )
 
 
-def reductions_in_one_dimension(select: Method) -> Method:
-    """A reduction over square tiles mishandles the rows and columns that fill no tile."""
+def tiling_only_plain_loops(select: Method) -> Method:
+    """Over square tiles, a reduction mishandles the edges, and an accumulating store adds its
+    place in the tile twice."""
 
     def select_indices(selector: Any, functions: Any, sizes: Any, factor: int) -> Any:
         indices = select(selector, functions, sizes, factor)
-        return indices[-1:] if any(reduced for _, reduced in sizes) else indices
+        return indices if not indices[1:] or all(map(_is_plain, functions, sizes)) else indices[-1:]
 
     return select_indices
+
+
+def _is_plain(function: Any, sizes: Any) -> bool:
+    writes: Any = dependencies.extract_read_writes(function, *sizes).writes
+    return not sizes[1] and not any(write.mode or write.is_indirect() for write in writes)
+
+
+def comparing_masks_as_numbers(compare: Method) -> Any:
+    """Vectors of bools have no order, and those made from different types do not compare."""
+
+    @functools.wraps(compare)
+    def spell(*operands: Any) -> Any:
+        if all(x.dtype == torch.bool for x in operands):
+            operands = tuple(ops.to_dtype(x, torch.float32).value for x in operands)
+        return compare(*operands)
+
+    return staticmethod(spell)
+
+
+def unknown_for_bools(bound: Method) -> Any:
+    """The analysis of ranges would ask sympy whether one truth value is above another."""
+
+    def equal(a: Any, b: Any) -> Any:
+        are_bools = any(ValueRanges.wrap(each).is_bool for each in (a, b))
+        return ValueRanges.unknown_bool() if are_bools else bound(a, b)
+
+    return staticmethod(equal)
+
+
+def in_own_type(spell: Method) -> Any:
+    """C++ widens a narrow integer for the call, so the result does not wrap around."""
+    return staticmethod(functools.wraps(spell)(lambda x: f"decltype({x})({spell(x)})"))
+
+
+def in_traced_dtype(lower: Method) -> Method:
+    """Some lowerings promote integers, where eager's kernel keeps their type."""
+
+    def call_function(graph: Any, *call: Any) -> Any:
+        result, traced = lower(graph, *call), graph.current_node.meta.get("val")
+        if isinstance(result, ir.TensorBox) and isinstance(traced, torch.Tensor):
+            return result if result.get_dtype() == traced.dtype else to_dtype(result, traced.dtype)
+        return result
+
+    return call_function
 
 
 def only_in_int64(propagate: Method) -> Method:

@@ -8,9 +8,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from stoker._targets.inductor.faults.remedy import Call
 
-# Inductor writes a window out term by term up to this size, and loops over a larger one.
-_UNROLLED_WINDOW = 25
-
 
 def flat_position(call: Call) -> Any:
     tensor = call["self"]
@@ -70,11 +67,6 @@ def batch_norm(call: Call) -> Any:
         for name, new in (("mean", mean), ("var", variance * count / (count - 1))):
             results.append((momentum * new + (1 - momentum) * call[f"running_{name}"]).float())
     return [out, *results]
-
-
-def has_large_window(call: Call) -> bool:
-    window, dims = call["kernel_size"], 3 if "3d" in call.op._opname else 2
-    return bool(math.prod(window if window[1:] else [*window] * dims) > _UNROLLED_WINDOW)
 
 
 def rounds_up(call: Call) -> bool:

@@ -1,6 +1,6 @@
 """The form of a row in the table of faults."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,8 @@ class Call:
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    # Where the operator has several results, the places of those that the graph reads.
+    used: Collection[int]
 
     def __getitem__(self, name: str) -> Any:
         """An argument by its name in the schema, however it was passed. None if there is none."""

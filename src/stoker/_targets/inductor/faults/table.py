@@ -1,9 +1,10 @@
 """Every known way in which Inductor's code differs from eager, with its remedy and its test."""
 
 import torch
-from torch._inductor import index_propagation, scheduler
+from torch._inductor import graph, index_propagation, scheduler
 from torch._inductor.codegen import cpp, cpp_utils
 from torch._inductor.fx_passes import post_grad, reinplace
+from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis
 
 from stoker._targets.inductor.faults import arithmetic, checks, loops, reductions, writes
 from stoker._targets.inductor.faults.remedy import ANY, Fault, Patch, always
@@ -37,10 +38,10 @@ FAULTS = (
         spelled={"argmax argmin": reductions.flat_position},
     ),
     Fault(
-        "large_windows",
-        "So does the maximum of a window that is too large to unroll.",
+        "positions_in_windows",
+        "Among NaNs, padding or a large window, the maximum is found in another place.",
         eager={
-            "max_pool2d_with_indices max_pool3d_with_indices": reductions.has_large_window,
+            "max_pool2d_with_indices max_pool3d_with_indices": lambda call: 1 in call.used,
             "adaptive_max_pool2d adaptive_max_pool3d": always,
             "fractional_max_pool2d fractional_max_pool3d": always,
         },
@@ -59,11 +60,9 @@ FAULTS = (
         patches=(Patch(cpp.CppScheduling, "try_loop_split", loops.splitting_evenly),),
     ),
     Fault(
-        "tiled_reductions",
-        "A reduction that is vectorised in two dimensions mishandles its edges.",
-        patches=(
-            Patch(cpp.TilingSelect, "_select_tiling_indices", loops.reductions_in_one_dimension),
-        ),
+        "square_tiles",
+        "Vectorised in two dimensions, reductions and accumulating stores leave their buffers.",
+        patches=(Patch(cpp.TilingSelect, "_select_tiling_indices", loops.tiling_only_plain_loops),),
     ),
     # Patterns and decompositions.
     Fault(
@@ -158,6 +157,24 @@ FAULTS = (
         flags=("-fwrapv",),
         patches=(
             Patch(index_propagation.IndexPropagation, "propagate_sympy", loops.only_in_int64),
+            Patch(cpp.CppOverrides, "abs", loops.in_own_type),
+        ),
+    ),
+    Fault(
+        "integer_results",
+        "Products and fused arithmetic widen integers, or pass their factors as floats.",
+        eager={"mm bmm mv dot addmm addmv addr addbmm baddbmm": arithmetic.is_integral},
+        patches=(Patch(graph.GraphLowering, "call_function", loops.in_traced_dtype),),
+    ),
+    Fault(
+        "compared_bools",
+        "Code that compares bools does not compile.",
+        patches=(
+            *(
+                Patch(cpp.CppVecOverrides, name, loops.comparing_masks_as_numbers)
+                for name in ("eq", "lt", "le", "gt", "ge")
+            ),
+            Patch(SymPyValueRangeAnalysis, "eq", loops.unknown_for_bools),
         ),
     ),
     # Checks.
@@ -172,7 +189,10 @@ FAULTS = (
             "embedding": checks.embedding,
             "_assert_scalar": checks.scalar_fact,
         },
-        eager={"take put max_unpool2d max_unpool3d masked_scatter": always},
+        eager={
+            "take put max_unpool2d max_unpool3d masked_scatter": always,
+            "index_add": checks.has_misshapen_source,
+        },
     ),
     Fault(
         "bad_targets",

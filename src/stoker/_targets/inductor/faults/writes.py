@@ -76,6 +76,9 @@ class _Memory:
         self.writes = _writes(graph)
         self.owners = {get_node_storage(target): target for target, _ in self.writes}
         self.returned = set(map(get_node_storage, graph.output_node().all_input_nodes))
+        # A part of a concatenation may be computed straight into its place in the whole.
+        joins = graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default)
+        self.joined = {get_node_storage(part) for join in joins for part in join.all_input_nodes}
 
     def guarded(self, entry: Any) -> Any:
         return dataclasses.replace(
@@ -87,7 +90,7 @@ class _Memory:
         operands: list[fx.Node] = []
         fx.map_arg((node.args, node.kwargs), operands.append)
         overwritten, *read = map(get_node_storage, operands)
-        if overwritten in read:
+        if overwritten in read or overwritten in self.joined:
             return False
         if (owner := self.owners.get(overwritten)) is None:
             return True
