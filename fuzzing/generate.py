@@ -23,9 +23,12 @@ class Flavour(NamedTuple):
     freeze: bool = False
 
 
+_PLAIN, _SYMBOLIC = Flavour(), Flavour(symbolic=True)
+_MODEL, _FROZEN = Flavour(weights=True), Flavour(weights=True, freeze=True)
+# Symbols triple the cost of a program.
 _FLAVOURS = (
-    *(Flavour(), Flavour(symbolic=True), Flavour(weights=True, freeze=True), Flavour(), Flavour()),
-    *(Flavour(weights=True), Flavour(), Flavour(True, True, True), Flavour(), Flavour()),
+    *(_PLAIN, _SYMBOLIC, _FROZEN, _PLAIN, _PLAIN, _MODEL, _PLAIN, _FROZEN._replace(symbolic=True)),
+    *(_PLAIN, _PLAIN, _PLAIN, _SYMBOLIC, _FROZEN, _PLAIN, _PLAIN, _MODEL, *[_PLAIN] * 4),
 )
 
 

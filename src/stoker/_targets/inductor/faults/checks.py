@@ -32,6 +32,10 @@ def index_from_zero(call: Call) -> Any:
     return call.run()
 
 
+def has_empty_operand(call: Call) -> bool:
+    return any(statically_known_true(tensor.numel() == 0) for tensor in call.tensors())
+
+
 def has_misshapen_source(call: Call) -> bool:
     """Eager refuses most such sources, and the decomposition broadcasts them."""
     sizes = [list(call[name].shape) for name in ("self", "source")]
@@ -53,9 +57,7 @@ def index_from_either_end(call: Call) -> Any:
 
 def advanced_indices(call: Call) -> Any:
     tensor, dim = call["self"], 0
-    given = [index for index in call["indices"] if index is not None]
-    touches_nothing = any(statically_known_true(t.numel() == 0) for t in (tensor, *given))
-    for index in () if touches_nothing else call["indices"]:
+    for index in call["indices"]:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
         if index is not None and not is_mask:
             require(_within(index, -tensor.shape[dim], tensor.shape[dim]))

@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import dependencies, ir
+from torch._inductor.codegen import cpp
 from torch._inductor.index_propagation import SymPyOps
 from torch._inductor.lowering import to_dtype
 from torch._inductor.virtualized import V, ops
@@ -68,6 +69,19 @@ def _is_plain(function: Any, sizes: Any) -> bool:
     return not sizes[1] and not any(write.mode or write.is_indirect() for write in writes)
 
 
+def reducing_bytes_singly(select: Method) -> Method:
+    def select_indices(selector: Any, functions: Any, *rest: Any) -> Any:
+        graphs = [body.root_block.graph for body in cpp._get_loop_body(functions)]
+        steps = [
+            step for g in graphs for step in g.find_nodes(op="call_method", target="reduction")
+        ]
+        # A reduction's arguments are the handler, the result's dtype and the operand's.
+        of_bytes = any(step.args[2] in (torch.int8, torch.uint8) for step in steps)
+        return [] if of_bytes else select(selector, functions, *rest)
+
+    return select_indices
+
+
 def comparing_masks_as_numbers(compare: Method) -> Any:
     """Vectors of bools have no order, and those made from different types do not compare."""
 
@@ -76,6 +90,24 @@ def comparing_masks_as_numbers(compare: Method) -> Any:
         if all(x.dtype == torch.bool for x in operands):
             operands = tuple(ops.to_dtype(x, torch.float32).value for x in operands)
         return compare(*operands)
+
+    return staticmethod(spell)
+
+
+def with_one_mask_type(masked: Method) -> Any:
+    """A vector of bools has the type that it was compared in, and padding is always of floats."""
+
+    def spell(mask: Any, body: Method, other: Any) -> Any:
+        def of_floats() -> Any:
+            result, kernel = body(), V.kernel
+            if result.dtype != torch.bool or not result.is_vec:
+                return result
+            code = kernel._get_mask_cast(result, torch.float32)
+            cast = kernel.cse.generate(kernel.compute, code, dtype=torch.bool)
+            cast.update_on_args("to_dtype", (result,), {})
+            return cast
+
+        return masked(mask, of_floats, other)
 
     return staticmethod(spell)
 
@@ -91,8 +123,14 @@ def unknown_for_bools(bound: Method) -> Any:
 
 
 def in_own_type(spell: Method) -> Any:
-    """C++ widens a narrow integer for the call, so the result does not wrap around."""
-    return staticmethod(functools.wraps(spell)(lambda x: f"decltype({x})({spell(x)})"))
+    """C++ widens a narrow integer to compute with it, so the result does not wrap around."""
+
+    @functools.wraps(spell)
+    def narrowed(x: Any, *rest: Any) -> str:
+        code = spell(x, *rest)
+        return f"decltype({x})({code if isinstance(code, str) else code.getvalue().strip()})"
+
+    return staticmethod(narrowed)
 
 
 def in_traced_dtype(lower: Method) -> Method:

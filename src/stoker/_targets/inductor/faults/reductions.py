@@ -51,6 +51,14 @@ def has_no_freedom(call: Call) -> bool:
     return statically_known_true(count <= max(1, _correction(call)))
 
 
+def is_one_number(call: Call) -> bool:
+    """Eager has a kernel of its own for this, whose mean is rounded to float32."""
+    tensor = call["self"]
+    reduced = {dim % max(tensor.dim(), 1) for dim in call["dim"] or range(tensor.dim())}
+    kept = [size for dim, size in enumerate(tensor.shape) if dim not in reduced]
+    return statically_known_true(math.prod(kept) == 1)
+
+
 def batch_norm(call: Call) -> Any:
     """The forms that compute the batch's own statistics. Eager adds those up in float64."""
     x, weight, bias = call["input"], call["weight"], call["bias"]

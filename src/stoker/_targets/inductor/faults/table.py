@@ -12,6 +12,9 @@ from stoker._targets.sums import SUMS
 
 aten = torch.ops.aten
 _DIVISIONS = "div floor_divide remainder fmod"
+_INDEXED = (
+    "index_select index_add index_copy index_reduce gather scatter scatter_add scatter_reduce"
+)
 _SPREADS = "var var_mean std std_mean"
 
 FAULTS = (
@@ -64,6 +67,11 @@ FAULTS = (
         "Vectorised in two dimensions, reductions and accumulating stores leave their buffers.",
         patches=(Patch(cpp.TilingSelect, "_select_tiling_indices", loops.tiling_only_plain_loops),),
     ),
+    Fault(
+        "reduced_bytes",
+        "A vector of bytes has more lanes than are loaded, and its reduction reads them all.",
+        patches=(Patch(cpp.TilingSelect, "_select_tiling_indices", loops.reducing_bytes_singly),),
+    ),
     # Patterns and decompositions.
     Fault(
         "patterns",
@@ -115,7 +123,7 @@ FAULTS = (
     Fault(
         "variances",
         "A variance is taken in float32, and is 0 and not NaN with no degree of freedom.",
-        eager={_SPREADS: reductions.has_no_freedom},
+        eager={_SPREADS: reductions.has_no_freedom, "var std": reductions.is_one_number},
         spelled={
             _SPREADS: reductions.spread_in_float64,
             "_native_batch_norm_legit_functional _native_batch_norm_legit.no_stats": (
@@ -157,7 +165,7 @@ FAULTS = (
         flags=("-fwrapv",),
         patches=(
             Patch(index_propagation.IndexPropagation, "propagate_sympy", loops.only_in_int64),
-            Patch(cpp.CppOverrides, "abs", loops.in_own_type),
+            *(Patch(cpp.CppOverrides, op, loops.in_own_type) for op in ("abs", "sign", "truncdiv")),
         ),
     ),
     Fault(
@@ -168,12 +176,13 @@ FAULTS = (
     ),
     Fault(
         "compared_bools",
-        "Code that compares bools does not compile.",
+        "Code that compares or pads bools does not compile.",
         patches=(
             *(
                 Patch(cpp.CppVecOverrides, name, loops.comparing_masks_as_numbers)
                 for name in ("eq", "lt", "le", "gt", "ge")
             ),
+            Patch(cpp.CppVecOverrides, "masked", loops.with_one_mask_type),
             Patch(SymPyValueRangeAnalysis, "eq", loops.unknown_for_bools),
         ),
     ),
@@ -182,8 +191,7 @@ FAULTS = (
         "bad_indices",
         "A negative index is wrapped around, and one whose result is unused is not looked at.",
         spelled={
-            "index_select index_add index_copy index_reduce gather": checks.index_from_zero,
-            "scatter scatter_add scatter_reduce": checks.index_from_zero,
+            _INDEXED: checks.index_from_zero,
             "index_fill": checks.index_from_either_end,
             "index.Tensor index_put": checks.advanced_indices,
             "embedding": checks.embedding,
@@ -193,6 +201,11 @@ FAULTS = (
             "take put max_unpool2d max_unpool3d masked_scatter": always,
             "index_add": checks.has_misshapen_source,
         },
+    ),
+    Fault(
+        "indexing_nothing",
+        "Eager checks some indices into an empty tensor, and not others.",
+        eager={f"{_INDEXED} index_fill index.Tensor index_put embedding": checks.has_empty_operand},
     ),
     Fault(
         "bad_targets",

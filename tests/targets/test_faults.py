@@ -1,0 +1,331 @@
+"""Each row of the table of faults, with programs that go wrong without it.
+
+A test's programs are one function, and so one build.
+"""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import native, only_native_calls
+from torch import nn
+
+import stoker
+from stoker._targets.inductor.faults.table import FAULTS
+
+NAN, INF = torch.nan, torch.inf
+
+
+def unchecked(function, **kwargs):
+    return native(function, {"verify": False}, **kwargs)
+
+
+def assert_same(function, *calls, **kwargs):
+    """The results, and the inputs as they are left."""
+    compiled = unchecked(function, **kwargs)
+    for args in calls:
+        ours, eager = copy.deepcopy(args), copy.deepcopy(args)
+        with only_native_calls():
+            actual = compiled(*ours)
+        torch.testing.assert_close((actual, ours), (function(*eager), eager), equal_nan=True)
+    return compiled
+
+
+def assert_refuses(function, good, changes):
+    """Each change is an input's place, and a value that eager refuses at that input's end."""
+    compiled = assert_same(function, good)
+    for place, value in changes:
+        bad = copy.deepcopy(good)
+        bad[place].view(-1)[-1] = value
+        with pytest.raises((IndexError, RuntimeError)) as eager:
+            function(*bad)
+        with pytest.raises(eager.type):
+            compiled(*bad)
+    with only_native_calls():
+        compiled(*good)
+
+
+def with_gradient(function):
+    """The function's results, and the gradient for its first input, as one graph."""
+
+    def both(x):
+        results, pull_back = torch.func.vjp(function, x)
+        return results, pull_back([torch.ones_like(each).cumsum(-1) for each in results])
+
+    return both
+
+
+def test_every_fault_has_a_test():
+    assert [fault.test for fault in FAULTS if f"test_{fault.test}" not in globals()] == []
+
+
+def test_copies_of_written_inputs():
+    def swap(a, b, c):
+        old = a.clone()
+        a.copy_(b)
+        b.copy_(old)
+        c[1:] = c[:-1].clone()
+
+    assert_same(swap, [torch.randn(5, 20) for _ in range(3)])
+
+
+def test_scatters_in_place():
+    def scatters(a, b, c, rows, at):
+        patched, put = a.slice_scatter(rows, 0, 1, 3), b.index_put((at,), rows)
+        a.zero_()
+        b.add_(1)
+        part = c.index_add(0, at, rows)
+        joined = torch.cat([c @ c.T @ c, part, c], 1)
+        return patched, put, joined, part.index_put((at,), rows, accumulate=True)
+
+    tensors = [torch.randn(rows, 20) / 4 for rows in (4, 4, 4, 2)]
+    assert_same(scatters, [*tensors, torch.tensor([3, 0])])
+
+
+def test_second_writes():
+    def twice(a, b, at, rows):
+        a[at] = rows
+        a[:-1] = a[1:] * 2
+        b[at] = rows
+        b.copy_(b.roll(1, 0))
+
+    assert_same(
+        twice, [torch.randn(7, 3), torch.randn(7, 3), torch.tensor([5, 1]), torch.ones(2, 3)]
+    )
+
+
+def test_flat_positions():
+    def positions(x):
+        turned = x.transpose(0, 2)
+        return turned.abs().argmin(), (turned + 1).argmax(keepdim=True), (turned * 9).int().argmax()
+
+    assert_same(positions, [torch.randn(4, 6, 9)], [torch.randn(5, 3, 18)], dynamic=True)
+
+
+def test_positions_in_windows():
+    def pools(x):
+        return (
+            F.max_pool2d(x, 2, padding=1, return_indices=True),
+            F.max_pool2d(x.mT + 1, 6, 1, return_indices=True),
+            F.max_pool2d(x, 3),
+            F.adaptive_max_pool2d(x.mT * 2, 1, return_indices=True),
+        )
+
+    x = torch.randn(3, 8, 8)
+    x[0], x[1, :2] = -INF, NAN
+    assert_same(pools, [x])
+
+
+def test_reversed_indices():
+    def backwards(x):
+        return (x.T + 1).flatten().repeat_interleave(3).flip(0)
+
+    assert_same(backwards, [torch.randn(4, 4)], [torch.randn(7, 7)], dynamic=True)
+
+
+def test_uneven_splits():
+    def stretched(x, y):
+        return x.repeat_interleave(12, 1)[:, :30] + y
+
+    assert_same(stretched, [torch.randn(4, 3), torch.randn(4, 30)])
+
+
+def test_square_tiles():
+    def tiled(x, at, rows, y):
+        added = x.log_softmax(2).index_add(2, at, rows)
+        return added, (y.permute(2, 1, 0) * y).sum(1), (y.permute(2, 1, 0) + y).argmax(2)
+
+    x, rows = torch.randn(130, 2, 3).permute(1, 2, 0), torch.randn(3, 22, 2).permute(2, 0, 1)
+    assert_same(tiled, [x, torch.randint(130, (22,)), rows, torch.randn(19, 3, 19)])
+
+
+def test_reduced_bytes():
+    def extremes(x):
+        negative = -x.char()
+        return x.argmin(), x.amin(1), negative.max(1), (x // 3).argmin(0), x.char().sign().argmax()
+
+    assert_same(extremes, [torch.randint(1, 99, (12, 37), dtype=torch.uint8)])
+
+
+def test_patterns():
+    def matched(x, bias):
+        counted = torch.full((3, 5), 2, dtype=torch.int16).cumsum(0, dtype=torch.float64)
+        return counted, x.half().float(), x @ x + bias
+
+    assert_same(matched, [torch.randn(6, 6), torch.randn(6, dtype=torch.float64)])
+
+
+def test_neutral_constants():
+    def neutral(x):
+        return x * torch.zeros_like(x), 1 / (x + torch.zeros_like(x))
+
+    assert_same(neutral, [torch.tensor([NAN, INF, -0.0, 1.0])])
+
+
+def test_overhanging_windows():
+    def pools(x):
+        return [F.avg_pool2d(x, 3, 2, ceil_mode=True), F.avg_pool3d(x, 2, 3, 1, ceil_mode=True)]
+
+    assert_same(with_gradient(pools), [torch.randn(2, 4, 6, 8)])
+
+
+def test_zero_factors():
+    def products(bad, x):
+        return (
+            torch.addmm(bad[:1], x[:1], x, beta=0),
+            torch.addmv(bad[0], x, x[0], beta=0),
+            torch.baddbmm(bad, x[None], x[None], beta=0),
+            torch.addmm(x[:1], bad[:1], x, alpha=0),
+        )
+
+    assert_same(products, [torch.full((3, 3), NAN), torch.randn(3, 3)])
+
+
+def test_other_strides():
+    def viewed(x):
+        return F.group_norm(x.transpose(1, 2), 1).view(-1), torch.tensor([1.0, 2.0]).add_(x.sum())
+
+    assert_same(viewed, [torch.randn(2, 3, 4)])
+
+
+def test_complex_numbers():
+    assert_same(lambda z: (z.conj() * z + 1j, z.conj().imag + 1), [torch.randn(9) * (1 + 2j)])
+
+
+def test_long_sums():
+    assert_same(lambda x: (x.sum(0), x.mean()), [torch.full((4000, 3), 0.1)])
+
+
+def test_variances():
+    def spreads(x, mean, variance):
+        F.batch_norm(x.T, mean, variance, training=True, momentum=1.0)
+        return x.var(1), torch.std_mean(x.T, 0, correction=0), x.std(), x[:, :1].var(1)
+
+    assert_same(spreads, [3e4 + torch.randn(3, 500) / 8, torch.zeros(3), torch.ones(3)])
+
+
+def test_narrow_floats():
+    assert_same(lambda x: (x + 256) - 256, [torch.randn(40, dtype=torch.bfloat16)])
+
+
+def test_small_arguments():
+    assert_same(lambda x: (x.expm1() / x, x.atanh() / x), [torch.randn(40) * 1e-6])
+
+
+def test_polynomials():
+    def polynomials(x):
+        return torch.special.hermite_polynomial_h(x, 9), torch.special.laguerre_polynomial_l(x, 9)
+
+    assert_same(polynomials, [torch.randn(40) * 4])
+
+
+def test_divisions():
+    def divisions(n, a, b, c, d, x):
+        integers = (
+            n // a,
+            n % b,
+            n.fmod(c),
+            n.int().div(d, rounding_mode="trunc"),
+            F.pad(n // a, (3, 3)),
+        )
+        return integers, n.fmod(7), x.div(0.1, rounding_mode="floor"), x * 1e6 % 0.3, x // -0.7
+
+    divisors = [torch.randint(1, 9, (5001,)) * (-1) ** torch.arange(5001) for _ in range(4)]
+    good = [torch.randint(-(2**62), 2**62, (5001,)), *divisors, torch.arange(-20.0, 20)]
+    assert_refuses(divisions, good, [(place, 0) for place in range(1, 5)])
+
+
+def test_overflow():
+    def wrapped(n, small):
+        counted = torch.arange(5, dtype=torch.int32) * 2**30
+        return (n * 3).long(), n + 9 > n, small.abs().int(), counted.long(), counted // 4
+
+    assert_same(wrapped, [torch.tensor([2**31 - 2]).int(), torch.tensor([-128], dtype=torch.int8)])
+
+
+def test_integer_results():
+    def products(n):
+        return n[:1] @ n[:, :1], n.addcmul(n, n), torch.addmm(n, n, n, beta=-2, alpha=0.5)
+
+    assert_same(products, [torch.randint(9, (4, 4), dtype=torch.int32)])
+
+
+def test_compared_bools():
+    def compared(n, mask):
+        ones = torch.ones_like(n)
+        return (
+            torch.fmax(n > 0, mask),
+            (n > 1) <= mask,
+            (ones < 0) != (ones > 0),
+            F.pad(n.int() > 0, (20, 3)),
+        )
+
+    assert_same(compared, [torch.randint(-3, 3, (70,), dtype=torch.int8), torch.rand(70) > 0.5])
+
+
+def test_bad_indices():
+    def indexed(x, a, b, c, d, e):
+        return (
+            x[a][0] + 1,
+            x.index_fill(0, b, 1)[0],
+            x.take(c),
+            x.put(d, x[0, :3]),
+            x.gather(1, e)[0],
+        )
+
+    good = [torch.randn(4, 4), *(torch.tensor([0, 1, 2]) for _ in range(4)), torch.eye(2).long()]
+    assert_refuses(indexed, good, [(1, 4), (1, -5), (2, 4), (3, 16), (4, -17), (5, -1)])
+
+
+def test_indexing_nothing():
+    def indexed(x, at):
+        return x.index_fill(1, at, 1), x.index_select(1, at[:1])
+
+    assert_same(indexed, [torch.randn(0, 4), torch.tensor([1, 9])])
+
+
+def test_bad_targets():
+    def losses(x, p, target, a, b):
+        margin = F.multi_margin_loss(x, b)
+        return F.binary_cross_entropy(p, target), F.nll_loss(x, a, reduction="none")[0], margin
+
+    good = [torch.randn(3, 4), torch.rand(5), torch.rand(5), torch.arange(3), torch.arange(3)]
+    assert_refuses(losses, good, [(1, 1.5), (1, NAN), (2, -0.1), (3, -1), (3, 4), (4, -1)])
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_unwritten_memory():
+    with deterministic():
+        assert_same(lambda x: (torch.empty_like(x) + x, x.new_empty(3).long()[:0]), [torch.ones(9)])
+
+
+def test_deterministic_algorithms_have_a_key_and_code_of_their_own():
+    def added(at, x):
+        return torch.zeros(3).index_add(0, at, x)
+
+    compiled, args = unchecked(added), (torch.randint(3, (200_000,)), torch.randn(200_000))
+    compiled(*args)
+    with deterministic(), only_native_calls():
+        assert all(torch.equal(compiled(*args), added(*args)) for _ in range(5))
+    assert len({graph.key for graph in stoker.stats().graphs}) == 2
+
+
+def test_a_lower_precision_for_products_is_followed():
+    layer, x = nn.Linear(256, 256).requires_grad_(False), torch.randn(64, 256)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with only_native_calls():
+            frozen = native(layer, {"verify": False, "freeze": True})
+            torch.testing.assert_close(frozen(x), layer(x))
+    finally:
+        torch.set_float32_matmul_precision("highest")
