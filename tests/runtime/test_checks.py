@@ -67,19 +67,21 @@ def plant(server, home):
         native(function, {"verify": False})(*inputs())
         return store.variants(resolvers()[-1].parts.key)[0]
 
-    def plant(function):
-        own, other = variant_of(right), variant_of(function)
-        planted.append(server.home / "store/keys" / own.parts.key)
-        shutil.rmtree(planted[-1])
-        store.add(msgspec.structs.replace(other, parts=own.parts))
-        forget()
-        shutil.rmtree(home)
+    def serve(variant):
+        shutil.rmtree(server.home / "store/keys" / variant.parts.key)
+        store.add(variant)
         # The server remembers a hit for a second.
         time.sleep(1.1)
 
+    def plant(function):
+        own, other = variant_of(right), variant_of(function)
+        planted.append(own)
+        serve(msgspec.structs.replace(other, parts=own.parts))
+        forget()
+        shutil.rmtree(home)
+
     yield plant
-    for folder in planted:
-        shutil.rmtree(folder)
+    serve(planted[0])
 
 
 def backend(function, **arguments):

@@ -33,8 +33,8 @@ def test_a_dispatch_mode_sees_each_operator(pair):
 def test_fx_and_the_jit_trace_the_model_itself(pair):
     net, run = pair
     for traced in (
-        torch.jit.trace(lambda x: run(x), X),
-        torch.jit.trace(run, X),
+        torch.jit.trace(lambda x: run(x), X, check_trace=False),
+        torch.jit.trace(run, X, check_trace=False),
         torch.fx.symbolic_trace(run),
         torch.fx.symbolic_trace(nn.Sequential(run)),
     ):

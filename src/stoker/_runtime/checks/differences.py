@@ -19,7 +19,8 @@ from stoker._graph.model import Arg, Enum, Node
 # Runs the graph again on fresh inputs, each through a function, and gives what is compared.
 Rerun = Callable[[interpret.Lowering, Callable[[Any], Any]], Sequence[Any]]
 _SAME_ORDER = 10
-_SHAKES = 3
+# The pairs of shaken runs, and how much further than in those a value may move.
+_SHAKES, _REACH = 3, 4
 # These choose among their input's elements, and may choose either of two that are equal.
 _CHOOSERS = ("topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "mode")
 
@@ -118,15 +119,11 @@ def _unstable(
 ) -> bool:
     distance, moved = _distance(ours, theirs)[wrong], spread[wrong] > 0
     if ours.is_floating_point() or ours.is_complex():
-        reach = _SAME_ORDER * spread.masked_fill(spread.isinf(), 0).max()
-        moved = (distance <= reach) | spread[wrong].isinf() | (distance.isinf() & _wild(spread))
+        # A few runs can leave one element nearly still, so each may move as far as the average.
+        usual = spread.masked_fill(spread.isinf(), 0).mean()
+        moved = distance <= _REACH * spread[wrong].clamp(min=usual)
     # Of thousands of ties, a few fall the same way in every run.
     return bool(moved.float().mean() >= 0.9)
-
-
-def _wild(spread: torch.Tensor) -> bool:
-    """Whether it comes of memory that nothing has written to."""
-    return bool(spread.max() >= _Shaken.GARBAGE / 2)
 
 
 def _describe(ours: torch.Tensor, theirs: torch.Tensor, wrong: torch.Tensor) -> str:
@@ -161,8 +158,6 @@ def _shaken_runs(rerun: Rerun) -> Iterator[Sequence[Any]]:
 
 
 class _Shaken(interpret.Lowering):
-    GARBAGE = 100
-
     def __init__(self, seed: int, sign: int) -> None:
         self.generator, self.sign = torch.Generator().manual_seed(seed), sign
 
@@ -181,7 +176,7 @@ class _Shaken(interpret.Lowering):
             result = function(*args, **kwargs)
             for tensor in filter(torch.is_tensor, interpret.flatten(result)):
                 if name.removeprefix("new_").startswith("empty"):
-                    tensor.fill_(self.GARBAGE * (self.sign > 0))
+                    tensor.fill_(torch.nan if tensor.is_floating_point() else self.sign > 0)
                 elif tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel():
                     self._shake(tensor)
             return result
