@@ -1,11 +1,18 @@
 """Print the tables of docs/performance.md."""
 
 import argparse
+import collections
+import itertools
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks.harness import Lab, laboratory, median, spread, table
 from benchmarks.models import SUITE
+
+RELEASE = "78b209b"
 
 
 def start(lab: Lab, options: argparse.Namespace) -> None:
@@ -157,6 +164,67 @@ def overhead(lab: Lab, options: argparse.Namespace) -> None:
     table("12 and 120 layers, in milliseconds", [row])
 
 
+def swap(lab: Lab, options: argparse.Namespace) -> None:
+    """What the check before the swap costs the calls around it."""
+    rows = []
+    for name in options.model or SUITE:
+        # The server has the code from here on, so no compiler runs beside the calls.
+        lab.probe("start", name, "stoker.compile")
+        for threads in (1, 2):
+            runs = []
+            for _ in range(options.repeats):
+                home = {"STOKER_HOME": lab.fresh()}
+                arriving = lab.probe("lifetime.swap", name, "stoker.compile", threads, **home)
+                shutil.rmtree(Path(home["STOKER_HOME"], "checks"))
+                stored = lab.probe("lifetime.swap", name, "stoker.compile", threads, **home)
+                runs.append({"checked in the background": arriving, "checked in a call": stored})
+            cells = {label: spread(runs, label) for label in runs[0]}
+            rows.append({"model": name, "threads": str(threads), **cells})
+    table("The slowest call around a swap, over an eager call", rows)
+
+
+def dropped(lab: Lab, options: argparse.Namespace) -> None:
+    """What is left of models that were compiled and dropped."""
+    rows = []
+    for label, given in (("default", {}), ("freeze", {"freeze": True}), ("off", {"policy": "off"})):
+        found = zip(("MB", "threads", "open files"), *lab.probe("lifetime.dropped", given))
+        rows.append({"options": label} | {name: f"{a:.0f}, {b:.0f}" for name, a, b in found})
+    table("After 10 models and after 100", rows)
+
+
+def release(lab: Lab, options: argparse.Namespace) -> None:
+    """This code's time over the latest release's. Processes of the two take turns."""
+    archive = subprocess.run(["git", "archive", RELEASE, "src"], capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", folder := lab.fresh()], input=archive.stdout, check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+    old, starts, gains = {"PYTHONPATH": f"{folder}/src"}, [], []
+    with laboratory(**old) as theirs:
+        sides = {"ours": (lab, {}), "theirs": (theirs, old)}
+        for name in options.model or SUITE:
+            runs: dict[str, list[dict[str, float]]] = collections.defaultdict(list)
+            for _, (side, (place, env)) in itertools.product(range(options.repeats), sides.items()):
+                env = {**env, "STOKER_HOME": lab.fresh()}
+                for state in ("cold", "warm"):
+                    runs[side + state].append(place.probe("start", name, "stoker.compile", **env))
+            row = {"model": name}
+            for label, state in (("cold first answer", "cold"), ("warm until native", "warm")):
+                row[label] = _ratio(runs, f"ours{state}", f"theirs{state}")
+            starts.append(row)
+            ours = ["stoker.compile", "freeze"]
+            contenders = ["eager", *ours, *(f"released {each}" for each in ours)]
+            found = lab.probe("steady", name, contenders, RELEASED_SERVER=theirs.url)
+            for threads, times in found.items():
+                ratios = {n: f"{times[n][1] / times[f'released {n}'][1]:.2f}x" for n in ours}
+                gains.append({"model": name, "threads": threads, **ratios})
+        costs = collections.defaultdict(list)
+        for _, (side, (place, env)) in itertools.product(range(options.repeats), sides.items()):
+            costs[side].append(place.probe("lifetime.call_cost", **env))
+    table("Start-up, over the release's", starts)
+    table("Steady latency of the native code, over the release's", gains)
+    row = {label: _ratio(costs, "ours", "theirs", label) for label in costs["ours"][0]}
+    table("A native call, over the release's", [row])
+
+
 def lstm(lab: Lab, options: argparse.Namespace) -> None:
     """The packed LSTM on ragged batches."""
     rows = []
@@ -217,6 +285,9 @@ def main() -> None:
         steady,
         targets,
         overhead,
+        swap,
+        dropped,
+        release,
         lstm,
         bundles,
         training,

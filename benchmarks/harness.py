@@ -31,11 +31,12 @@ class Lab:
         subprocess.run([sys.executable, "-m", module, *args], env=env, check=True)
 
     def probe(self, function: str, *args: object, **env: str) -> Any:
-        """The result of a function of benchmarks.probes, in a new process. Its stores and torch's
-        caches are empty unless `env` names used ones."""
+        """The result of a function of benchmarks.probes, or of "MODULE.FUNCTION", in a new
+        process. Its stores and torch's caches are empty unless `env` names used ones."""
+        module, _, function = function.rpartition(".")
         defaults = {"STOKER_HOME": self.fresh(), "TORCHINDUCTOR_CACHE_DIR": self.fresh()}
         done = subprocess.run(
-            [sys.executable, "-m", "benchmarks.probes", function, json.dumps(args)],
+            [sys.executable, "-m", f"benchmarks.{module or 'probes'}", function, json.dumps(args)],
             env={**os.environ, "STOKER_SERVER": self.url, **defaults, **env},
             capture_output=True,
             text=True,
@@ -49,12 +50,12 @@ class Lab:
 
 
 @contextlib.contextmanager
-def laboratory() -> Iterator[Lab]:
+def laboratory(**env: str) -> Iterator[Lab]:
     with (
         tempfile.TemporaryDirectory() as name,
         subprocess.Popen(
             [sys.executable, "-m", "stoker", "serve", "--port", "0"],
-            env={**os.environ, "STOKER_HOME": f"{name}/server"},
+            env={**os.environ, "STOKER_HOME": f"{name}/server", **env},
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
@@ -62,7 +63,7 @@ def laboratory() -> Iterator[Lab]:
     ):
         try:
             lab = Lab(Path(name), server.stdout.readline().split()[-1])
-            lab.probe("warm_the_compilers")
+            lab.probe("warm_the_compilers", **env)
             yield lab
         finally:
             server.terminate()

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import os
 import random
 import re
 import resource
@@ -13,6 +14,7 @@ import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -155,6 +157,13 @@ def _ready(workload: models.Workload, contender: str) -> Callable[[], torch.Tens
         return peers.onnx_runtime(workload)
     if contender.startswith("bare "):
         return peers.bare_runtime(_ready(workload, contender.removeprefix("bare ")))
+    if contender.startswith("released "):
+        # This client, with the code that the release's server builds.
+        from stoker._protocol import key
+
+        server = {"STOKER_SERVER": os.environ["RELEASED_SERVER"]}
+        with patch.dict(os.environ, server), patch.object(key, "CODEGEN", key.OLDEST_CODEGEN):
+            return _ready(workload, contender.removeprefix("released "))
     call = workload.compiled(compiler(contender, workload.dynamic))
     # Dynamo reads this from the global settings, not from `options`.
     with torch._inductor.config.patch(freezing=contender == "stock freezing"):
@@ -302,5 +311,9 @@ def training() -> dict[str, list[float]]:
     return interleaved(calls, 60)
 
 
+def main(probes: dict[str, Any]) -> None:
+    print(json.dumps(probes[sys.argv[1]](*json.loads(sys.argv[2]))))
+
+
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))
+    main(globals())

@@ -14,7 +14,7 @@ UNGUARDED = Path(__file__).with_name("programs") / "unguarded.py"
 NOT_SAVED = {
     "ranks of a group": "traced in this process",
     "hash": "hash()",
-    "id": "id()",
+    **dict.fromkeys(("id", "id as text", "id in a table"), "id()"),
     "address": "address",
     "set order": "frozenset",
     "dir": "dir()",

@@ -48,6 +48,16 @@ def test_wait_is_false_while_a_state_has_found_no_room():
             torch.testing.assert_close(run(X), net(X))
 
 
+def test_a_state_that_no_trace_reads_does_not_keep_wait_false():
+    net = Switch()
+    run = stoker.compile(net)
+    for net.request in range(3 * MAX_CHILDREN):
+        run(X)
+    assert stoker.wait(200) and stoker.stats().traces == 1
+    with only_native_calls():
+        torch.testing.assert_close(run(X), net(X))
+
+
 @pytest.mark.parametrize("freeze", [False, True])
 @torch.no_grad()
 def test_adapters_are_switched_merged_and_unmerged(freeze):
@@ -74,6 +84,22 @@ def test_adapters_are_switched_merged_and_unmerged(freeze):
     assert traces_for(model.merge_adapter) == 1
     traces_for(model.unmerge_adapter, b, model.merge_adapter)
     assert traces_for(model.unmerge_adapter) == 0
+
+
+def test_going_back_to_a_state_whose_objects_are_made_anew():
+    def enter(gain):
+        class Adapter(nn.Module):
+            forward = {2: lambda _, x: x * 2, 3: lambda _, x: x * 3}[gain]
+
+        net[0] = Adapter()
+
+    net = nn.Sequential(nn.Identity())
+    run = stoker.compile(net, options={"policy": "sync"})
+    for gain in (2, 3, 2, 3):
+        enter(gain)
+        with only_native_calls():
+            torch.testing.assert_close(run(X), X * gain)
+    assert stoker.stats().traces == 2
 
 
 def test_a_fault_of_the_tracer_is_counted_and_named(monkeypatch, warnings_given, caplog):

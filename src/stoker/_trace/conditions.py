@@ -1,11 +1,13 @@
 """What the guards and assumptions of a saved trace call."""
 
+import contextlib
 import gc
 import json
 import math
 import os
 import sys
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,15 +39,24 @@ class Identities:
     def __init__(self, fingerprints: Sequence[bytes]) -> None:
         self.fingerprints = fingerprints
         self.objects: list[object] = [UNBOUND] * len(fingerprints)
+        # Whether a guard has met another object with the right fingerprint.
+        self.met_twin = False
         self._bound: set[int] = set()
+        # The last object that failed each guard, so that it is not fingerprinted at each call.
+        self._unlike: dict[int, Callable[[], object]] = {}
 
     def bind(self, place: int, value: object) -> bool:
-        if self.objects[place] is not UNBOUND or fingerprint(value) != self.fingerprints[place]:
-            return self.objects[place] is value
+        if place in self._unlike and self._unlike[place]() is value:
+            return False
+        if fingerprint(value) != self.fingerprints[place]:
+            with contextlib.suppress(TypeError):
+                self._unlike[place] = weakref.ref(value)
+            return False
         # Objects that were distinct for the trace, as two sentinels are, have to stay so.
         if self.objects[place] is UNBOUND and id(value) not in self._bound:
             self._bound.add(id(value))
             self.objects[place] = value
+        self.met_twin |= self.objects[place] is not value
         return self.objects[place] is value
 
 

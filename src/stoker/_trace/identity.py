@@ -109,7 +109,7 @@ def is_fixed(value: object) -> bool:
     """Whether it is a function, class or module of torch or Python, whose versions stand for it."""
     if isinstance(value, types.FunctionType | types.CodeType):
         # By its file, since a wrapper copies the name of what it wraps.
-        file = getattr(value, "__code__", value).co_filename
+        file = (value if isinstance(value, types.CodeType) else value.__code__).co_filename
         standard = file.startswith((_STANDARD, "<frozen ")) and "-packages" not in file
         return standard or file.startswith(_TORCH)
     if isinstance(value, functools.partial | functools.partialmethod):

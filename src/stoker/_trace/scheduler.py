@@ -43,6 +43,8 @@ class Snapshot(Task):
         super().__init__("trace", scheduler.row, functools.partial(scheduler.trace, self))
         self.case, self.state, self.held = case, state, True
         self.child: Child | None = None
+        # Whether only its state tells it from another snapshot.
+        self.for_state = False
         self.known = {id(trace) for trace in scheduler.table.traces}
         # The sizes that it is being traced with as symbols. None until it starts.
         self.varying: frozenset[int] | None = None
@@ -75,6 +77,8 @@ class Scheduler:
         # The kinds and states of calls that found no room, and how long to look out for them.
         self._passed_over: set[tuple[int, int]] = set()
         self.watching = 0
+        # Whether the state has changed in a way that traces ignore. Such a state may never recur.
+        self._noisy = False
 
     def why_no_more(self) -> str | None:
         if self._made < (limit := self.limit or MAX_TRACES):
@@ -113,6 +117,7 @@ class Scheduler:
         if len(waiting) >= MAX_CHILDREN:
             return None
         runner.add(snapshot := Snapshot(self, case, state))
+        snapshot.for_state = bool(own) and not alike
         try:
             snapshot.child = Child(functools.partial(self._in_child, call, tensors))
         except BaseException as error:
@@ -144,6 +149,12 @@ class Scheduler:
             log.info("stoker: tracing %s failed\n%s", name, traced.traceback)
         if traced.refusal:
             self.take_in_process(case, traced.refusal)
+        elif traced.envelope is None and snapshot.for_state:
+            self._noisy, self._passed_over = (
+                True,
+                {(kind, 0) for kind, _ in self._passed_over.copy()},
+            )
+            self._note_room(case.kind, 0, found=True)
 
     def _take(self, envelope: Envelope, traced: Traced) -> None:
         count("traces")
@@ -163,6 +174,7 @@ class Scheduler:
             failed(message, message)
 
     def _note_room(self, kind: int, state: int, found: bool) -> None:
+        state = 0 if self._noisy else state
         if found:
             self._passed_over.discard((kind, state))
         elif len(self._passed_over) < _MAX_REMEMBERED:

@@ -26,43 +26,35 @@ from stoker._settings import Settings
 from stoker._trace import conditions, identity
 from stoker._trace.record import Declined, Envelope, Record
 
+_MAX_TWINS = 4
+
 
 class Trace:
     def __init__(
         self, envelope: Envelope, name: str, settings: Settings, path: Path | None = None
     ) -> None:
         """This runs the code in the envelope, so it is only for this user's own traces."""
-        self.envelope, self.path = envelope, path
+        self.envelope = envelope
         self.record: Record = _Unpickler(io.BytesIO(envelope.record)).load()
         self._graph = _Graph(self.record, name, settings)
         self._scope = {name: self._global(*found) for name, found in self.record.globals.items()}
-        identities = conditions.Identities(self.record.fingerprints)
-        # They are about the objects that the guards find, so they wait until the guards first hold.
-        self._assumptions_hold: bool | None = None
-        namespace = conditions.namespace(self._scope, self.record.constants, identities)
-        exec(marshal.loads(self.record.guards), namespace)
-        # Taken out, since a cycle would keep a dropped model until the next full collection.
-        self._check, self._assumed = namespace.pop("check"), namespace.pop("assumed")
+        # One for each set of objects that has passed for those of the trace, the latest first.
+        self._guards: tuple[_Guards, ...] = (_Guards(self.record, self._scope, path),)
         code = marshal.loads(self.record.bytecode).replace(co_consts=self.record.bytecode_constants)
         self.run: Callable[..., Any] = types.FunctionType(code, self._scope)
 
     def holds(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        try:
-            if not self._check(function, args, kwargs):
-                return False
-            if self._assumptions_hold is None:
-                values = self._assumed(function, args, kwargs)
-                same = [*map(identity.fingerprint, values)] == self.record.assumptions
-                self._assumptions_hold = same
-                if same and self.path:
-                    # The least recently used traces are evicted first.
-                    with contextlib.suppress(OSError):
-                        os.utime(self.path)
-            return self._assumptions_hold
-        except Exception:
-            # As in Dynamo, a value that cannot be reached fails its guard.
-            log.debug("stoker: a guard could not be checked", exc_info=True)
-            return False
+        twins = False
+        for guards in self._guards:
+            if guards.hold(function, args, kwargs):
+                return True
+            twins |= guards.identities.met_twin
+            guards.identities.met_twin = False
+        # Equal objects at other addresses do as well here as they would in another process.
+        if twins and (fresh := _Guards(self.record, self._scope)).hold(function, args, kwargs):
+            self._guards = (fresh, *self._guards[: _MAX_TWINS - 1])
+            return True
+        return False
 
     def start_build(self, function: Any, example: list[Any] | None) -> None:
         """Ask for the code of the call that was traced. `function` is None if it has gone."""
@@ -94,6 +86,35 @@ class Trace:
         if kind == "module":
             return sys.modules[value]
         return {"graph": self._graph.call, "builtins": vars(builtins)}.get(kind, value)
+
+
+class _Guards:
+    def __init__(self, record: Record, scope: dict[str, Any], path: Path | None = None) -> None:
+        self.expected, self.path = record.assumptions, path
+        self.identities = conditions.Identities(record.fingerprints)
+        namespace = conditions.namespace(scope, record.constants, self.identities)
+        exec(marshal.loads(record.guards), namespace)
+        # Taken out, since a cycle would keep a dropped model until the next full collection.
+        self._check, self._assumed = namespace.pop("check"), namespace.pop("assumed")
+        # They are about the objects that the guards find, so they wait until the guards first hold.
+        self._assumptions_hold: bool | None = None
+
+    def hold(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        try:
+            if not self._check(function, args, kwargs):
+                return False
+            if self._assumptions_hold is None:
+                values = self._assumed(function, args, kwargs)
+                self._assumptions_hold = [*map(identity.fingerprint, values)] == self.expected
+                if self._assumptions_hold and self.path:
+                    # The least recently used traces are evicted first.
+                    with contextlib.suppress(OSError):
+                        os.utime(self.path)
+            return self._assumptions_hold
+        except Exception:
+            # As in Dynamo, a value that cannot be reached fails its guard.
+            log.debug("stoker: a guard could not be checked", exc_info=True)
+            return False
 
 
 class _Graph:

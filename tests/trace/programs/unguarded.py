@@ -140,6 +140,7 @@ def attempt(read):
 if OTHER:
     os.environ["APP_FLAG"] = "1"
     settings.SCALE = Empty.scale = TABLE["scale"] = REGISTRY["scale"] = plain.extra = 3
+    TABLE[id(EMPTY)] = 3
     Marker.register(Empty)
     Path(folder.name, "app_extra.py").touch()
     pytree.register_pytree_node(Box, lambda box: ([box.item, 0], None), lambda items, _: Box(1))
@@ -162,6 +163,9 @@ FACTORS = {
     "standard function": lambda: int(os.getenv("APP_NONE", "2")),
     "hash": lambda: hash("user") % 1000,
     "id": lambda: id(EMPTY) // 16 % 1000,
+    "id as text": lambda: int(f"{id(EMPTY)}"[-5:]),
+    "id as a key": lambda: {id(EMPTY): K, id(Plain): 0}[id(EMPTY)],
+    "id in a table": lambda: TABLE.get(id(EMPTY), 2),
     "address": lambda: int(repr(EMPTY)[-6:-2], 16),
     "set order": lambda: ord(next(iter(WORDS))),
     "assumed constant": lambda: assumed(0),

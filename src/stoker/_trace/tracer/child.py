@@ -103,6 +103,8 @@ def _trace(
     entered = set(output.graph_capture_output().traced_code)
     writer = guard_source.Writer(recording, entered, lookups)
     writer.write(backend.conditions)
+    numbers = [value for value in output.bytecode.co_consts if identity.is_literal(value)]
+    reads.note_output("\n".join([repr(numbers), *writer.lines]))
     scope = {**conditions.NAMESPACE, "G": vars(frame), "C": writer.constants, "K": writer.objects}
     scope["L"] = dict(zip(("function", "args", "kwargs"), call))
     assumed = assumptions.Locator(writer, reads, lambda text: eval(text, scope)).written()
@@ -175,6 +177,7 @@ class _Backend:
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         _check_everything_is_guarded(module)
         assumptions.assume_unpatched(module, self.reads)
+        self.reads.note_output("".join(getattr(part, "code", "") for part in module.modules()))
         if dynamo.enters_autocast(module):
             self.conditions = [
                 f"torch.get_autocast_dtype({device!r}) == {torch.get_autocast_dtype(device)}"

@@ -11,10 +11,11 @@ import contextlib
 import functools
 import importlib.metadata
 import importlib.util
+import operator
 import os
 import re
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -81,6 +82,13 @@ _FOLDING_CALLS = (
     *(variables.TorchInGraphFunctionVariable, variables.SkipFunctionVariable),
     *(variables.NumpyVariable, variables.PolyfilledFunctionVariable),
 )
+# Builtins that only move values about, or compare them for equality.
+_STRUCTURAL = {
+    *(operator.getitem, operator.setitem, operator.delitem, operator.contains, operator.not_),
+    *(operator.eq, operator.ne, operator.is_, operator.is_not),
+    *(bool, dict, isinstance, iter, len, list, next, set, tuple, type),
+}
+_USES_ID = "it uses the value of id(), which differs in every process"
 _UNREAL = base.NO_SUCH_SUBOBJ
 
 
@@ -102,6 +110,7 @@ class Reads:
         self.local: str | None = None
         # Dynamo's paths to objects, by their ids.
         self.paths: dict[int, str] = {}
+        self.addresses: set[int] = set()
         self._variables: list[Any] = []
 
     def assume(self, form: str, *objects: Any, what: str, always: bool = False) -> None:
@@ -162,6 +171,9 @@ class Reads:
         if isinstance(variable.mutation_type, base.AttributeMutationNew):
             return _UNREAL
         value = vars(variable).get("value", vars(variable).get("fn", _UNREAL))
+        # These never change, and came from a pure call or from a read that is assumed.
+        if isinstance(value, tuple | torch.finfo | torch.iinfo | re.Pattern | re.Match):
+            return _UNREAL
         if value is os.environ or identity.is_literal(value) or identity.is_dynamos(value):
             return _UNREAL
         if variable.source is not None and value is not _UNREAL:
@@ -181,6 +193,8 @@ class Reads:
     def _method(self, variable: Any, _: Any, name: str, *args: Any, result: Any, **kw: Any) -> None:
         if name == "__subclasses__" and not _is_guarded(variable):
             self.keep_local("it lists the subclasses of a class")
+        if type(variable) is variables.ConstantVariable:
+            self._computed_with(variable, *args[0])
         self._member(variable, name, whole=False, always=False)
 
     def _member(self, variable: Any, name: str, whole: bool, always: bool) -> None:
@@ -228,7 +242,9 @@ class Reads:
         """A function that Dynamo calls itself, and does not follow or put in the graph."""
         function = getattr(variable, "fn", None) or variable.value
         given = [*args, *kwargs.values()]
-        if result is None or _holds_tensors([result]) or _holds_tensors(given):
+        self._computed_with(*given)
+        tensors = (variables.TensorVariable, variables.SymNodeVariable)
+        if result is None or any(issubclass(type(v), tensors) for v in _leaves([result, *given])):
             return
         if function in _PURE_FUNCTIONS or getattr(function, "__module__", None) in _PURE_MODULES:
             return
@@ -259,17 +275,35 @@ class Reads:
     def _builtin(self, variable: Any, frame: Any, args: Any, kwargs: Any, *, result: Any) -> None:
         function = variable.fn
         self._text(variable, result=result)
-        if result is not None and (function is id or function is hash):
-            number = function is hash and type(vars(args[0].realize()).get("value")) is int
-            # Python and torch use these only to tell objects apart, as `deepcopy` does.
-            if not number and not identity.is_fixed(frame.f_code):
-                self.keep_local(f"it uses {function.__name__}(), which differs in every process")
+        if function not in _STRUCTURAL:
+            self._computed_with(*args, *kwargs.values())
+        if result is not None and function is id:
+            self.addresses.add(result.value)
+        elif result is not None and function is hash:
+            # Python and torch hash only to tell objects apart.
+            if type(vars(args[0].realize()).get("value")) is not int and not identity.is_fixed(
+                frame.f_code
+            ):
+                self.keep_local("it uses hash(), which differs in every process")
         elif function is dir and args:
             self.keep_local("it lists an object's attributes with dir()")
         elif function is isinstance or function is issubclass:
             with contextlib.suppress(NotImplementedError):
                 own = args[0].python_type if function is isinstance else args[0].as_python_constant
                 self._registered(own(), args[1].as_python_constant())
+
+    def _computed_with(self, *given: Any) -> None:
+        """An `id` may tell objects apart, as a key or by `==`. Its value may not matter."""
+        if self.addresses and any(
+            type(value := vars(each).get("value")) is int and value in self.addresses
+            for each in _leaves(given)
+        ):
+            self.keep_local(_USES_ID)
+
+    def note_output(self, text: str) -> None:
+        """The graph, the guards or the bytecode's constants, none of which may hold an `id`."""
+        if self.addresses.intersection(map(int, re.findall(r"\d{6,20}", text))):
+            self.keep_local(_USES_ID)
 
     def _registered(self, kind: Any, parents: Any) -> None:
         """A class can be registered with an abstract one, and a metaclass can answer anything."""
@@ -335,14 +369,16 @@ def _is_guarded(variable: Any) -> bool:
     return _is_path(variable.source) and type(variable) is not variables.GetAttrVariable
 
 
-def _holds_tensors(given: Sequence[Any]) -> bool:
-    kinds = (variables.TensorVariable, variables.SymNodeVariable)
-    realized = (variable.unwrap() for variable in given if variable.is_realized())
-    return any(
-        issubclass(type(each), kinds)
-        or (issubclass(type(each), variables.BaseListVariable) and _holds_tensors(each.items))
-        for each in realized
-    )
+def _leaves(given: Iterable[Any]) -> Iterator[Any]:
+    """The variables that have been used, with the contents of containers in their place."""
+    for each in (variable.unwrap() for variable in given if variable.is_realized()):
+        items = vars(each).get("items")
+        if isinstance(items, dict):
+            yield from _leaves([*(key.vt for key in items), *items.values()])
+        elif isinstance(items, list):
+            yield from _leaves(items)
+        else:
+            yield each
 
 
 def _quoted(text: object) -> str:
