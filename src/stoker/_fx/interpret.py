@@ -40,7 +40,7 @@ def _call_custom(op: str, /, *args: Any, **kwargs: Any) -> Any:
     # A custom operator can be defined anew, and the old object then points at freed memory.
     call = functools.partial(names.resolve(op), *args, **kwargs)
     interceptor = _interceptor.get()
-    return call() if interceptor is None else interceptor(op, call, (args, kwargs))
+    return call() if interceptor is None else interceptor(op, call, (args, sorted(kwargs.items())))
 
 
 class Lowering:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.utils import _pytree as pytree
 
 from stoker._errors import describe
@@ -112,7 +113,11 @@ def run(
     before = with_copies(graph, args, written)
     early = natively() if exacting else None
     began = time.thread_time()
-    results, expected = observed(interpret.Uncompiled(graph.body) if tape else uncompiled, args)
+    # The caller counts the writes, as it does for native code.
+    with _unsafe_preserve_version_counter(
+        tuple(args[at] for at in written if not args[at].is_inference())
+    ):
+        results, expected = observed(interpret.Uncompiled(graph.body) if tape else uncompiled, args)
     outcome, seconds = Outcome(results), time.thread_time() - began
     try:
         if isinstance(ran := early or natively(), Exception):
