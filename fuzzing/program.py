@@ -63,9 +63,12 @@ class Program:
     ) -> list[torch.Tensor]:
         """The outputs, and then the gradients."""
         scope, leaves = dict(names), []
+        if any(each.needs_gradient for each in self.inputs):
+            # A write would otherwise make the caller's tensor a part of autograd's graph.
+            args = tuple(arg.detach() for arg in args)
         with torch.enable_grad():
             for each, arg in zip(self.inputs, args):
-                scope[each.name] = arg.detach().requires_grad_() if each.needs_gradient else arg
+                scope[each.name] = arg.requires_grad_() if each.needs_gradient else arg
                 leaves += [scope[each.name]] if each.needs_gradient else []
             for step in self.steps:
                 step.run(scope, nudge)

@@ -133,12 +133,19 @@ def test_uneven_splits():
 
 
 def test_square_tiles():
-    def tiled(x, at, rows, y):
-        added = x.log_softmax(2).index_add(2, at, rows)
-        return added, (y.permute(2, 1, 0) * y).sum(1), (y.permute(2, 1, 0) + y).argmax(2)
+    def tiled(x):
+        return (x.permute(2, 1, 0) * x).sum(1), (x.permute(2, 1, 0) + x).argmax(2)
+
+    assert_same(tiled, [torch.randn(19, 3, 19)])
+
+
+def test_accumulating_stores():
+    def added(x, at, rows, y):
+        one_place = at[:1].expand(22)
+        return x.log_softmax(2).index_add(2, at, rows), y.index_add(0, one_place, rows[0, 0])
 
     x, rows = torch.randn(130, 2, 3).permute(1, 2, 0), torch.randn(3, 22, 2).permute(2, 0, 1)
-    assert_same(tiled, [x, torch.randint(130, (22,)), rows, torch.randn(19, 3, 19)])
+    assert_same(added, [x, torch.randint(130, (22,)), rows, torch.randn(130)])
 
 
 def test_reduced_bytes():
@@ -210,8 +217,34 @@ def test_narrow_floats():
     assert_same(lambda x: (x + 256) - 256, [torch.randn(40, dtype=torch.bfloat16)])
 
 
+def test_converted_scalars():
+    def shifted(x):
+        scaled = x * torch.tensor(0.3) - 0.1, x * 0.1 - 0.03, x / 0.3 - 1
+        return (
+            scaled,
+            x + 0.3,
+            0.3 - x,
+            torch.full_like(x, 0.3).float(),
+            F.pad(x, (1, 1), value=0.3).float(),
+        )
+
+    x = torch.linspace(-0.4, 0.4, 50).half()
+    assert_same(shifted, [x])
+    with pytest.raises(RuntimeError, match="overflow"):
+        unchecked(lambda x: x.masked_fill(x > 0, -1e9))(x)
+
+
+def test_unread_elements():
+    def sampled(x):
+        outside = torch.full((1, 1, 2, 2), 3.0)
+        loss = F.nll_loss(x, torch.arange(3), reduction="none") * INF
+        return [loss, F.grid_sample(x.detach()[None, None], outside, align_corners=True)]
+
+    assert_same(with_gradient(sampled), [torch.full((3, 4), INF)])
+
+
 def test_small_arguments():
-    assert_same(lambda x: (x.expm1() / x, x.atanh() / x), [torch.randn(40) * 1e-6])
+    assert_same(lambda x: (x.expm1() / x, x.atanh() / x, (x * 0) ** -0.5), [torch.randn(40) * 1e-6])
 
 
 def test_polynomials():
@@ -247,7 +280,13 @@ def test_overflow():
 
 def test_integer_results():
     def products(n):
-        return n[:1] @ n[:, :1], n.addcmul(n, n), torch.addmm(n, n, n, beta=-2, alpha=0.5)
+        return (
+            n[:1] @ n[:, :1],
+            n.addcmul(n, n),
+            2**n,
+            n.sum(0, dtype=torch.bool),
+            torch.addmm(n, n, n, beta=-2, alpha=0.5),
+        )
 
     assert_same(products, [torch.randint(9, (4, 4), dtype=torch.int32)])
 

@@ -29,9 +29,30 @@ def divides_unusual_types(call: Call) -> bool:
     return _kind(call) is not None and _dtype(call) in (*NARROW_FLOATS, torch.bool)
 
 
+def by_unrounded_scalar(call: Call) -> Any:
+    """Eager scales narrow floats by a number, or a tensor of one element, without rounding that."""
+    x, factor = call.args[:2]
+    if not torch.is_tensor(x) or x.dtype not in NARROW_FLOATS or _dtype(call) != x.dtype:
+        return call.run()
+    if not torch.is_tensor(factor):
+        return call.run(self=x.float()).to(x.dtype)
+    if not statically_known_true(factor.numel() == 1):
+        return call.run()
+    return call.run(self=x.float(), other=factor.float()).to(x.dtype)
+
+
+def power(call: Call) -> Any:
+    """Eager takes a root here, which differs from `pow` at -0.0 and -inf."""
+    is_root = type(call["exponent"]) is float and call["exponent"] == -0.5
+    wide = call["self"].dtype in (torch.float32, torch.float64)
+    return call["self"].rsqrt() if is_root and wide else call.run()
+
+
 def division(call: Call) -> Any:
     kind, dtype = _kind(call), _dtype(call)
-    if kind is None or (dtype.is_floating_point and kind in ("trunc", "fmod")):
+    if kind is None:
+        return by_unrounded_scalar(call)
+    if dtype.is_floating_point and kind in ("trunc", "fmod"):
         return call.run()
     device = call.tensors()[0].device
     a, b = (_as_tensor(value, dtype, device) for value in call.args[:2])
@@ -92,7 +113,7 @@ def has_zero_factor(call: Call) -> bool:
 
 
 def is_integral(call: Call) -> bool:
-    return not call["self"].is_floating_point()
+    return not any(tensor.is_floating_point() for tensor in call.tensors())
 
 
 def is_complex(call: Call) -> bool:

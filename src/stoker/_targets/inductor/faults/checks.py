@@ -3,6 +3,7 @@
 When one fails, the client runs the graph uncompiled, and that raises eager's own error.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -42,6 +43,17 @@ def has_misshapen_source(call: Call) -> bool:
     for each in filter(None, sizes):
         each[call["dim"] % len(each)] = 1
     return not statically_known_true(sym_eq(*sizes))
+
+
+def has_number_out_of_range(call: Call) -> bool:
+    dtype = call["dtype"] or next((tensor.dtype for tensor in call.tensors()), None)
+    if dtype is None or dtype == torch.bool or dtype.is_complex:
+        return False
+    given = [call[name] for name in ("fill_value", "value", "s", "min", "max")]
+    numbers = [number for number in given if type(number) in (int, float)]
+    if dtype.is_floating_point:
+        return any(torch.finfo(dtype).max < abs(number) < math.inf for number in numbers)
+    return not all(torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max for number in numbers)
 
 
 def embedding(call: Call) -> Any:

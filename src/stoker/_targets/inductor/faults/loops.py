@@ -6,7 +6,8 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import dependencies, ir
+from torch import fx
+from torch._inductor import ir
 from torch._inductor.codegen import cpp
 from torch._inductor.index_propagation import SymPyOps
 from torch._inductor.lowering import to_dtype
@@ -53,33 +54,39 @@ def _divides_evenly(node: Any) -> bool:
     )
 
 
-def tiling_only_plain_loops(select: Method) -> Method:
-    """Over square tiles, a reduction mishandles the edges, and an accumulating store adds its
-    place in the tile twice."""
+def reducing_in_one_dimension(select: Method) -> Method:
+    """A reduction over square tiles mishandles the rows and columns that fill no tile."""
 
     def select_indices(selector: Any, functions: Any, sizes: Any, factor: int) -> Any:
         indices = select(selector, functions, sizes, factor)
-        return indices if not indices[1:] or all(map(_is_plain, functions, sizes)) else indices[-1:]
+        return indices[-1:] if any(reduced for _, reduced in sizes) else indices
 
     return select_indices
 
 
-def _is_plain(function: Any, sizes: Any) -> bool:
-    writes: Any = dependencies.extract_read_writes(function, *sizes).writes
-    return not sizes[1] and not any(write.mode or write.is_indirect() for write in writes)
+def unvectorised_if(is_at_fault: Callable[[fx.Node], bool]) -> Callable[[Method], Method]:
+    """Keeps a loop scalar if any step of its body is at fault."""
+
+    def wrap(select: Method) -> Method:
+        def select_indices(selector: Any, functions: Any, *rest: Any) -> Any:
+            bodies = cpp._get_loop_body(functions)
+            blocks = [b for body in bodies for b in (body.root_block, *body.subblocks.values())]
+            if any(is_at_fault(step) for block in blocks for step in block.graph.nodes):
+                return []
+            return select(selector, functions, *rest)
+
+        return select_indices
+
+    return wrap
 
 
-def reducing_bytes_singly(select: Method) -> Method:
-    def select_indices(selector: Any, functions: Any, *rest: Any) -> Any:
-        graphs = [body.root_block.graph for body in cpp._get_loop_body(functions)]
-        steps = [
-            step for g in graphs for step in g.find_nodes(op="call_method", target="reduction")
-        ]
-        # A reduction's arguments are the handler, the result's dtype and the operand's.
-        of_bytes = any(step.args[2] in (torch.int8, torch.uint8) for step in steps)
-        return [] if of_bytes else select(selector, functions, *rest)
+def reduces_bytes(step: fx.Node) -> bool:
+    # A reduction's arguments are the handler, the result's dtype and the operand's.
+    return step.target == "reduction" and step.args[2] in (torch.int8, torch.uint8)
 
-    return select_indices
+
+def accumulates(step: fx.Node) -> bool:
+    return step.target == "store" and "atomic_add" in (*step.args, *step.kwargs.values())
 
 
 def comparing_masks_as_numbers(compare: Method) -> Any:

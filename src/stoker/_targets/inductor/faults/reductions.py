@@ -21,13 +21,10 @@ def spread_in_float64(call: Call) -> Any:
     tensor = call["self"]
     if not tensor.is_floating_point() or not tensor.is_cpu:
         return call.run()
-    name, dims = call.op._opname, call["dim"] or list(range(tensor.dim()))
-    variance, mean = _moments(tensor, dims, _correction(call))
-    results = [variance.sqrt() if name.startswith("std") else variance, mean]
-    results = [
-        (each if call["keepdim"] else each.squeeze(dims)).to(tensor.dtype) for each in results
-    ]
-    return results if name.endswith("mean") else results[0]
+    dims = call["dim"] or list(range(tensor.dim()))
+    variance, _ = _moments(tensor, dims, _correction(call))
+    result = variance.sqrt() if call.op._opname == "std" else variance
+    return (result if call["keepdim"] else result.squeeze(dims)).to(tensor.dtype)
 
 
 def _correction(call: Call) -> Any:
@@ -79,3 +76,12 @@ def batch_norm(call: Call) -> Any:
 
 def rounds_up(call: Call) -> bool:
     return bool(call["ceil_mode"])
+
+
+def gradient_at_labels(call: Call) -> Any:
+    gradient = call.run()
+    dim = min(1, gradient.dim() - 1)
+    classes = torch.arange(gradient.shape[dim], device=gradient.device)
+    classes = classes.view(-1, *[1] * (gradient.dim() - dim - 1))
+    labels = call["target"].unsqueeze(1) if dim else call["target"]
+    return torch.where(classes == labels, gradient, 0)

@@ -33,7 +33,7 @@ class Call:
     def tensors(self) -> list[torch.Tensor]:
         return [value for value in self.values() if isinstance(value, torch.Tensor)]
 
-    def run(self, **changed: Any) -> Any:
+    def run(self, /, **changed: Any) -> Any:
         """The operator's result, with some arguments replaced."""
         names = [argument.name for argument in self.op._schema.arguments]
         args = [changed.pop(name, value) for name, value in zip(names, self.args)]

@@ -11,11 +11,12 @@ from stoker._targets.inductor.faults.remedy import ANY, Fault, Patch, always
 from stoker._targets.sums import SUMS
 
 aten = torch.ops.aten
+_VECTORISING = (cpp.TilingSelect, "_select_tiling_indices")
 _DIVISIONS = "div floor_divide remainder fmod"
 _INDEXED = (
     "index_select index_add index_copy index_reduce gather scatter scatter_add scatter_reduce"
 )
-_SPREADS = "var var_mean std std_mean"
+_FILLS = "full full_like new_full scalar_tensor fill masked_fill constant_pad_nd"
 
 FAULTS = (
     # Writes.
@@ -64,13 +65,18 @@ FAULTS = (
     ),
     Fault(
         "square_tiles",
-        "Vectorised in two dimensions, reductions and accumulating stores leave their buffers.",
-        patches=(Patch(cpp.TilingSelect, "_select_tiling_indices", loops.tiling_only_plain_loops),),
+        "A reduction that is vectorised in two dimensions mishandles its edges.",
+        patches=(Patch(*_VECTORISING, loops.reducing_in_one_dimension),),
+    ),
+    Fault(
+        "accumulating_stores",
+        "Vectorised, a store that adds can count its place in a tile twice, and leave its buffer.",
+        patches=(Patch(*_VECTORISING, loops.unvectorised_if(loops.accumulates)),),
     ),
     Fault(
         "reduced_bytes",
         "A vector of bytes has more lanes than are loaded, and its reduction reads them all.",
-        patches=(Patch(cpp.TilingSelect, "_select_tiling_indices", loops.reducing_bytes_singly),),
+        patches=(Patch(*_VECTORISING, loops.unvectorised_if(loops.reduces_bytes)),),
     ),
     # Patterns and decompositions.
     Fault(
@@ -123,9 +129,14 @@ FAULTS = (
     Fault(
         "variances",
         "A variance is taken in float32, and is 0 and not NaN with no degree of freedom.",
-        eager={_SPREADS: reductions.has_no_freedom, "var std": reductions.is_one_number},
+        eager={
+            "var std": lambda call: (
+                reductions.has_no_freedom(call) or reductions.is_one_number(call)
+            ),
+            "var_mean std_mean": always,
+        },
         spelled={
-            _SPREADS: reductions.spread_in_float64,
+            "var std": reductions.spread_in_float64,
             "_native_batch_norm_legit_functional _native_batch_norm_legit.no_stats": (
                 reductions.batch_norm
             ),
@@ -137,8 +148,21 @@ FAULTS = (
         config={"emulate_precision_casts": True},
     ),
     Fault(
+        "converted_scalars",
+        "A number is not rounded as eager rounds it, nor refused if it does not fit the dtype.",
+        eager={f"{_FILLS} clamp clamp_min clamp_max": checks.has_number_out_of_range},
+        spelled={"mul": arithmetic.by_unrounded_scalar},
+    ),
+    Fault(
+        "unread_elements",
+        "What eager leaves at zero, or never reads, is multiplied by zero, so NaN spreads.",
+        eager={"grid_sampler_2d": always},
+        spelled={"nll_loss_backward nll_loss2d_backward": reductions.gradient_at_labels},
+    ),
+    Fault(
         "small_arguments",
-        "Vector code spells these with `exp` and `log`, which cancels near zero.",
+        "These are spelled with `exp`, `log` or `pow`, which goes wrong at or near zero.",
+        spelled={"pow.Tensor_Scalar": arithmetic.power},
         patches=(
             Patch(cpp.CppVecOverrides, "expm1", loops.vector_method("expm1")),
             Patch(cpp.CppVecOverrides, "atanh", loops.vector_method("atanh")),
@@ -170,8 +194,12 @@ FAULTS = (
     ),
     Fault(
         "integer_results",
-        "Products and fused arithmetic widen integers, or pass their factors as floats.",
-        eager={"mm bmm mv dot addmm addmv addr addbmm baddbmm": arithmetic.is_integral},
+        "Products, powers and fused arithmetic give integers and bools another type.",
+        eager={
+            "mm bmm mv dot addmm addmv addr addbmm baddbmm": arithmetic.is_integral,
+            "pow.Scalar": arithmetic.is_integral,
+            "sum prod": lambda call: call["dtype"] == torch.bool,
+        },
         patches=(Patch(graph.GraphLowering, "call_function", loops.in_traced_dtype),),
     ),
     Fault(
