@@ -99,6 +99,8 @@ class Builder(random.Random):
         return self.new(shape, like.dtype, values=values, is_weight=self.weights, **facts)
 
     def index(self, shape: Sequence[int], bound: int, unique: bool = False) -> Value:
+        if not bound:
+            raise Unfit
         return self.new(shape, torch.int64, values="unique" if unique else "index", bound=bound)
 
     def pick(self, suits: Callable[[Value], Any] = lambda _: True) -> Value:

@@ -127,6 +127,10 @@ def _in_any_layout(x: Tensor) -> Tensor:
     return layouts[int(torch.randint(len(layouts), ()))]
 
 
+def _nudged(x: Tensor) -> Tensor:
+    return _Nudge.apply(x) if x.is_floating_point() else _in_any_layout(x).copy_(x)
+
+
 def _nudged_runs(program: Program, arguments: Callable[[], list[Tensor]]) -> list[list[Tensor]]:
     """Eager's results, had each inexact step rounded another way, or met another layout.
 
@@ -137,7 +141,7 @@ def _nudged_runs(program: Program, arguments: Callable[[], list[Tensor]]) -> lis
     for _ in range(_NUDGED_RUNS):
         args = arguments()
         with contextlib.suppress(RuntimeError, IndexError):
-            nudged = program(*args, nudge=lambda x: _Nudge.apply(x) if x.is_floating_point() else x)
+            nudged = program(*args, nudge=_nudged)
             runs.append(nudged + args)
     return runs
 

@@ -227,7 +227,8 @@ def summed(b: Builder) -> str:
 @kind(3, "rounds")
 def spread(b: Builder) -> str:
     x = b.floating(1)
-    return f"{x}.{b.word('var std')}({b.one_of(None, b.dim(x), b.dims(x))}, correction={b.one_of(0, 1)})"
+    name, dims = b.word("var std"), b.one_of(None, b.dim(x), b.dims(x))
+    return f"{x}.{name}({dims}, correction={b.one_of(0, 1)})"
 
 
 @kind(8)
@@ -293,7 +294,8 @@ def product(b: Builder) -> str:
     if form == "matmul":
         return f"{x} @ {b.weight([*b.one_of((), x.shape[:-2]), depth, n], x)}"
     if form == "linear":
-        return f"F.linear({x}, {b.weight([n, depth], x)}, {b.weight([n], x) if b.chance(0.7) else None})"
+        weight = b.weight([n, depth], x)
+        return f"F.linear({x}, {weight}, {b.weight([n], x) if b.chance(0.7) else None})"
     factors = f"beta={b.one_of(0, 0, 1, 1, -2)}, alpha={b.one_of(0, 1, 1, 2, 0.125)}"
     if x.rank == 1:
         return f"torch.addmv({b.new([n], x.dtype)}, {b.weight([n, depth], x)}, {x}, {factors})"
@@ -347,7 +349,8 @@ def pooled(b: Builder) -> str:
     return b.one_of(
         *[f"F.max_pool{dims}d({x}, {window}, return_indices=True)[{b.one_of(0, 1)}]"] * 3,
         f"F.adaptive_max_pool{dims}d({x}, {b.one_of(1, 2, 3)}, True)[{b.one_of(0, 1)}]",
-        f"F.interpolate({x}, scale_factor={b.one_of(2, 1.5, 0.7)}, mode={b.word('nearest nearest-exact')!r})",
+        f"F.interpolate({x}, scale_factor={b.one_of(2, 1.5, 0.7)},"
+        f" mode={b.word('nearest nearest-exact')!r})",
     )
 
 
@@ -428,6 +431,9 @@ kind(1.5, "adds", writes=True)(lambda b: _scatter(b, _target(b), "_", adds=True)
 @kind(3)
 def patched_copy(b: Builder) -> str:
     x = b.pick(lambda value: value.rank and value.name[0] == "x") if b.chance(0.5) else b.ranked()
+    # Eager's copy keeps the strides, so its write too would be to elements that overlap.
+    if not _is_writable(x) and 0 not in x.tensor.stride():
+        raise Unfit
     dim = b.randrange(x.rank)
     if b.chance(0.5):
         row = b.shaped(x.shape[:dim] + x.shape[dim + 1 :], x.dtype)

@@ -202,7 +202,10 @@ def test_complex_numbers():
 
 
 def test_long_sums():
-    assert_same(lambda x: (x.sum(0), x.mean()), [torch.full((4000, 3), 0.1)])
+    def totals(x):
+        return x.sum(0), x.mean(), F.huber_loss(x[:, 0] * 9, -x[:, 1], reduction="sum")
+
+    assert_same(totals, [torch.full((4000, 3), 0.1)])
 
 
 def test_variances():

@@ -11,15 +11,19 @@ aten = torch.ops.aten
 _SHORT_SUM = 32
 
 
+def would_drift(tensor: torch.Tensor, dims: Any, dtype: torch.dtype | None) -> bool:
+    dims = dims or range(tensor.dim())
+    terms = math.prod(tensor.shape[dim] for dim in dims) if tensor.dim() else 1
+    single = tensor.dtype == torch.float32 and dtype in (None, torch.float32)
+    return single and not statically_known_true(terms <= _SHORT_SUM)
+
+
 def _accumulated_in_float64(op: Callable[..., Any]) -> Callable[..., Any]:
     """Generated code adds float32 up in long runs, which drifts further than eager's tree of sums.
     It also picks its method by the size, which would cost a variant."""
 
     def summed(tensor: torch.Tensor, *args: Any, dtype: torch.dtype | None = None) -> Any:
-        dims = (args[0] if args else None) or range(tensor.dim())
-        terms = math.prod(tensor.shape[dim] for dim in dims) if tensor.dim() else 1
-        single = tensor.dtype == torch.float32 and dtype in (None, torch.float32)
-        if not single or statically_known_true(terms <= _SHORT_SUM):
+        if not would_drift(tensor, args[0] if args else None, dtype):
             return op(tensor, *args, dtype=dtype)
         return op(tensor.double(), *args).float()
 

@@ -18,7 +18,7 @@ def require(holds: torch.Tensor) -> None:
     aten._assert_async.msg(holds.all(), "check failed")
 
 
-def _within(index: torch.Tensor, low: Any, high: Any) -> torch.Tensor:
+def _within(index: torch.Tensor, low: Any, high: Any) -> Any:
     # A bound may not fit in a narrower index.
     index = index.long()
     return (index >= low) & (index < high)

@@ -1,12 +1,30 @@
 """Reductions and pooling, spelled so that they count and round as eager's kernels do."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from stoker._targets import sums
 from stoker._targets.inductor.faults.remedy import Call
+
+
+def long_sum(call: Call) -> Any:
+    return sums.SUMS[str(call.op)](*call.args, **call.kwargs)
+
+
+def with_totals_in_float64(decompositions: dict[Any, Any]) -> dict[Any, Any]:
+    """Reaches the totals that other decompositions take, such as those of losses."""
+
+    def total(op: Any, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Any:
+        return (
+            op(tensor.double()).float() if sums.would_drift(tensor, None, dtype) else NotImplemented
+        )
+
+    totals = (torch.ops.aten.sum.default, torch.ops.aten.mean.default)
+    return decompositions | {op: functools.partial(total, op) for op in totals}
 
 
 def flat_position(call: Call) -> Any:

@@ -1,14 +1,13 @@
 """Every known way in which Inductor's code differs from eager, with its remedy and its test."""
 
 import torch
-from torch._inductor import graph, index_propagation, scheduler
+from torch._inductor import decomposition, graph, index_propagation, scheduler
 from torch._inductor.codegen import cpp, cpp_utils
 from torch._inductor.fx_passes import post_grad, reinplace
 from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis
 
 from stoker._targets.inductor.faults import arithmetic, checks, loops, reductions, writes
 from stoker._targets.inductor.faults.remedy import ANY, Fault, Patch, always
-from stoker._targets.sums import SUMS
 
 aten = torch.ops.aten
 _VECTORISING = (cpp.TilingSelect, "_select_tiling_indices")
@@ -81,7 +80,7 @@ FAULTS = (
     # Patterns and decompositions.
     Fault(
         "patterns",
-        "Pattern rewrites drop a dtype, a rounding or a broadcast, and take products for attention.",
+        "Pattern rewrites drop a dtype or a rounding, and take other products for attention.",
         config={"pattern_matcher": False},
     ),
     Fault(
@@ -120,11 +119,8 @@ FAULTS = (
     Fault(
         "long_sums",
         "Float32 is added up in long runs, which drifts further than eager's tree of sums.",
-        spelled={
-            " ".join(name.removeprefix("aten.") for name in SUMS): (
-                lambda call: SUMS[str(call.op)](*call.args, **call.kwargs)
-            )
-        },
+        spelled={"sum.default sum.dim_IntList mean.default mean.dim": reductions.long_sum},
+        patches=(Patch(decomposition, "decompositions", reductions.with_totals_in_float64),),
     ),
     Fault(
         "variances",
