@@ -91,8 +91,10 @@ def _beyond_rounding(
                     & ~torch.stack(kinds).any(0)
                     & apart(actual[place], exact[place].to(actual[place].dtype))
                 )
-            else:
-                mask = mask & torch.stack([each == eager[0] for each in eager]).all(0)
+            elif _count_off(actual[place], exact[place]) <= ORDER * max(
+                _count_off(each, exact[place]) for each in eager
+            ):
+                continue
             if mask.any():
                 left[place] = mask
         return left
@@ -103,6 +105,11 @@ def _beyond_rounding(
     left = remaining([expected, *_nudged_runs(program, arguments)])
     counts["calls judged against nudged runs"] += not left
     return left
+
+
+def _count_off(values: Tensor, exact: Tensor) -> int:
+    """The error of integers or bools, which have no last bits, is how many of them differ."""
+    return int((values != exact).sum())
 
 
 class _Nudge(torch.autograd.Function):

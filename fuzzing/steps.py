@@ -111,7 +111,8 @@ def cast(b: Builder) -> str:
     # C++ does not define what becomes of a float that its integer type cannot hold.
     if x.dtype.is_floating_point and "int" in dtype:
         return f"{x}.nan_to_num().clamp({0 if 'uint' in dtype else -100}, 100).to({dtype})"
-    return f"{x}.to({dtype})"
+    # The float64 form of the program must copy where this does.
+    return f"{x}.to({dtype}, copy=True)"
 
 
 @kind(0.7)

@@ -78,7 +78,8 @@ def test_scatters_in_place():
         b.add_(1)
         part = c.index_add(0, at, rows)
         joined = torch.cat([c @ c.T @ c, part, c], 1)
-        return patched, put, joined, part.index_put((at,), rows, accumulate=True)
+        bits = (c + 1).view(torch.int32).index_fill_(0, at, 7).view(torch.float32)
+        return bits, patched, put, joined, part.index_put((at,), rows, accumulate=True)
 
     tensors = [torch.randn(rows, 20) / 4 for rows in (4, 4, 4, 2)]
     assert_same(scatters, [*tensors, torch.tensor([3, 0])])
@@ -94,6 +95,32 @@ def test_second_writes():
     assert_same(
         twice, [torch.randn(7, 3), torch.randn(7, 3), torch.tensor([5, 1]), torch.ones(2, 3)]
     )
+
+
+def test_whole_writes():
+    def masked(x, at, rows):
+        x.scatter_(0, at[:, None].expand_as(rows), rows)
+        x[x > 0] = 2
+
+    assert_same(masked, [torch.randn(9, 5), torch.tensor([4, 0, 7]), torch.randn(3, 5)])
+
+
+def test_writes_after_errors():
+    def counted(steps, table, at):
+        seen = steps * 2
+        rows = table.softmax(1)[at + steps[:1].long()]
+        steps.add_(1)
+        return seen, rows
+
+    steps, table = torch.zeros(40), torch.randn(3, 4)
+    compiled = assert_same(counted, [steps, table, torch.tensor([0, 2])])
+    with pytest.raises(IndexError):
+        compiled(steps, table, torch.tensor([0, 3]))
+    assert not steps.any()
+
+
+def test_clamped_indices():
+    assert_same(lambda x: F.pad(x.repeat(2, 2), (2, -1), "replicate"), [torch.randn(6, 7)])
 
 
 def test_flat_positions():
@@ -287,6 +314,7 @@ def test_integer_results():
             n[:1] @ n[:, :1],
             n.addcmul(n, n),
             2**n,
+            (n > 3).add(n < 2, alpha=7),
             n.sum(0, dtype=torch.bool),
             torch.addmm(n, n, n, beta=-2, alpha=0.5),
         )

@@ -116,6 +116,13 @@ def is_integral(call: Call) -> bool:
     return not any(tensor.is_floating_point() for tensor in call.tensors())
 
 
+def scales_bools(call: Call) -> bool:
+    return all(tensor.dtype == torch.bool for tensor in call.tensors()) and call["alpha"] not in (
+        1,
+        None,
+    )
+
+
 def is_complex(call: Call) -> bool:
     return any(map(_is_complex, call.values()))
 

@@ -129,6 +129,15 @@ def unknown_for_bools(bound: Method) -> Any:
     return staticmethod(equal)
 
 
+def with_unknown_ranges(evaluate: Method) -> Method:
+    """Simplifying `max(0, i)` asks about a loop's variable without saying what range it has."""
+
+    def evaluate_static(expr: Any, symbols: Any, *rest: Any) -> Any:
+        return None if any(each.vr is None for each in symbols) else evaluate(expr, symbols, *rest)
+
+    return evaluate_static
+
+
 def in_own_type(spell: Method) -> Any:
     """C++ widens a narrow integer to compute with it, so the result does not wrap around."""
 

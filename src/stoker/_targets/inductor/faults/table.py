@@ -1,9 +1,10 @@
 """Every known way in which Inductor's code differs from eager, with its remedy and its test."""
 
 import torch
-from torch._inductor import decomposition, graph, index_propagation, scheduler
+from torch._inductor import decomposition, graph, index_propagation, lowering, scheduler
 from torch._inductor.codegen import cpp, cpp_utils
 from torch._inductor.fx_passes import post_grad, reinplace
+from torch.fx.experimental import symbolic_shapes
 from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis
 
 from stoker._targets.inductor.faults import arithmetic, checks, loops, reductions, writes
@@ -34,7 +35,26 @@ FAULTS = (
         "A second write to a tensor is fused with a loop that still reads other elements of it.",
         patches=(Patch(scheduler.Scheduler, "fusable_weak_dep", writes.seeing_earlier_writes),),
     ),
+    Fault(
+        "whole_writes",
+        "A write to all of a tensor redirects the earlier writes to it, which then land last.",
+        patches=(Patch(lowering, "mutate_to", writes.writing_to_the_buffer),),
+    ),
+    Fault(
+        "writes_after_errors",
+        "A write to an input is moved ahead of a check that fails.",
+        patches=(
+            Patch(scheduler.Scheduler, "compute_dependencies", writes.checking_before_writing),
+        ),
+    ),
     # Indices and loops.
+    Fault(
+        "clamped_indices",
+        "A loop whose index is clamped and then divided does not build.",
+        patches=(
+            Patch(symbolic_shapes, "_maybe_evaluate_static_worker", loops.with_unknown_ranges),
+        ),
+    ),
     Fault(
         "flat_positions",
         "An argmax over several dimensions counts in the order of memory.",
@@ -194,6 +214,7 @@ FAULTS = (
         eager={
             "mm bmm mv dot addmm addmv addr addbmm baddbmm": arithmetic.is_integral,
             "pow.Scalar": arithmetic.is_integral,
+            "add index_add": arithmetic.scales_bools,
             "sum prod": lambda call: call["dtype"] == torch.bool,
         },
         patches=(Patch(graph.GraphLowering, "call_function", loops.in_traced_dtype),),

@@ -7,9 +7,11 @@ from unittest.mock import patch
 
 import torch
 from torch import fx
+from torch._inductor import ir
 from torch._inductor.dependencies import MemoryDep, WeakDep
 from torch._inductor.fx_passes import post_grad, reinplace
 from torch._inductor.fx_utils import get_node_storage
+from torch._inductor.virtualized import V
 
 _WRITE = torch.ops.aten.copy_.default
 GraphPass = Callable[[fx.Graph], None]
@@ -69,6 +71,36 @@ def seeing_earlier_writes(is_fusable: Callable[..., bool]) -> Callable[..., bool
     return is_safe
 
 
+def writing_to_the_buffer(mutate: Callable[..., Any]) -> Callable[..., Any]:
+    """Inductor may point a value at a new buffer in place of writing to its own. Earlier writes
+    and views of that value then follow it there."""
+
+    def mutate_to(changed: Any, value: Any, unsafe_alias: bool = False) -> Any:
+        box = changed.data if isinstance(changed, ir.TensorBox) else changed
+        if not (isinstance(box, ir.StorageBox) and isinstance(box.data, ir.OperationBuffer)):
+            return mutate(changed, value, unsafe_alias)
+        ir.MutationLayoutSHOULDREMOVE.realize_into(value, box, unsafe_alias=False)
+        return changed
+
+    return mutate_to
+
+
+def checking_before_writing(compute_dependencies: Callable[[Any], None]) -> Callable[[Any], None]:
+    """A call that fails must not have done the writes to inputs that come after the failure."""
+
+    def compute(scheduler: Any) -> None:
+        checks: list[str] = []
+        for node in scheduler.nodes:
+            written = {name for out in node.get_outputs() for name in out.get_mutations()}
+            if written & V.graph.graph_inputs.keys():
+                V.graph.additional_star_deps[node.get_name()].update(checks)
+            elif node.has_side_effects() or isinstance(node.node, ir.FallbackKernel):
+                checks += node.get_buffer_names()
+        compute_dependencies(scheduler)
+
+    return compute
+
+
 class _Memory:
     """Which values have come to live in an input's memory, as scatters are made in place."""
 
@@ -78,7 +110,10 @@ class _Memory:
         self.returned = set(map(get_node_storage, graph.output_node().all_input_nodes))
         # A part of a concatenation may be computed straight into its place in the whole.
         joins = graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default)
-        self.joined = {get_node_storage(part) for join in joins for part in join.all_input_nodes}
+        self.kept = {get_node_storage(part) for join in joins for part in join.all_input_nodes}
+        # Inductor cannot write through a view of another dtype.
+        casts = graph.find_nodes(op="call_function", target=torch.ops.aten.view.dtype)
+        self.kept.update(map(get_node_storage, casts))
 
     def guarded(self, entry: Any) -> Any:
         return dataclasses.replace(
@@ -90,7 +125,7 @@ class _Memory:
         operands: list[fx.Node] = []
         fx.map_arg((node.args, node.kwargs), operands.append)
         overwritten, *read = map(get_node_storage, operands)
-        if overwritten in read or overwritten in self.joined:
+        if overwritten in read or overwritten in self.kept:
             return False
         if (owner := self.owners.get(overwritten)) is None:
             return True
