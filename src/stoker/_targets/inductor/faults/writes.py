@@ -93,7 +93,7 @@ def checking_before_writing(compute_dependencies: Callable[[Any], None]) -> Call
         for node in scheduler.nodes:
             written = {name for out in node.get_outputs() for name in out.get_mutations()}
             if written & V.graph.graph_inputs.keys():
-                V.graph.additional_star_deps[node.get_name()].update(checks)
+                V.graph.additional_buffer_deps[node.get_name()].update(checks)
             elif node.has_side_effects() or isinstance(node.node, ir.FallbackKernel):
                 checks += node.get_buffer_names()
         compute_dependencies(scheduler)
