@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_as_accurate, native, only_native_calls, resnet18
+from support import assert_as_accurate, native, only_native_calls, resnet18, run_script
 
 import stoker
 
@@ -61,6 +61,14 @@ def test_example(command, monkeypatch):
     runpy.run_path(str(EXAMPLES / sys.argv[0]))
     assert stoker.stats().native_calls and not stoker.stats().failures
     assert not any(graph.reason for graph in stoker.stats().graphs)
+    if command != "finetune.py":
+        again = f"""
+            import runpy, stoker, sys
+            sys.argv = {sys.argv!r}
+            runpy.run_path({str(EXAMPLES / sys.argv[0])!r})
+            print([stoker.stats().traces, stoker.stats().eager_calls])
+        """
+        assert run_script(again) == [0, 0]
 
 
 @torch.no_grad()

@@ -28,13 +28,21 @@ def run_file(path, *args, seed=0):
     return finish(subprocess.Popen([sys.executable, path, *args], env=env, **pipes), 900)
 
 
-def test_what_dynamo_does_not_guard():
-    first, same, other = (run_file(UNGUARDED, k, seed=seed) for seed, k in enumerate("223", 1))
+QUICK = """rank, unset variable, hash, assumed constant, dataclass default, enum by name,
+    hasattr of a module, key error, registry length, tensor method"""
+
+
+@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_what_dynamo_does_not_guard(quick):
+    names = [name.strip() for name in QUICK.split(",")] if quick else []
+    runs = (run_file(UNGUARDED, k, *names, seed=seed) for seed, k in enumerate("223", 1))
+    first, same, other = runs
+    not_saved = NOT_SAVED.keys() & first.keys()
     for found in (first, same, other):
         assert not [name for name, case in found.items() if not (case["right"] and case["native"])]
-    assert {name for name, case in same.items() if case["traces"]} == NOT_SAVED.keys()
-    assert {name for name, case in first.items() if case["reason"]} == NOT_SAVED.keys()
-    assert all(words in first[name]["reason"] for name, words in NOT_SAVED.items())
+    assert {name for name, case in same.items() if case["traces"]} == not_saved
+    assert {name for name, case in first.items() if case["reason"]} == not_saved
+    assert all(NOT_SAVED[name] in first[name]["reason"] for name in not_saved)
 
 
 def test_any_edit_to_a_file_that_tracing_entered(tmp_path):

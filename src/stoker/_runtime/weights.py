@@ -9,7 +9,6 @@ from typing import Any
 import numpy
 import torch
 
-_storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 _version_of = operator.attrgetter("_version")
 _RUN_BYTES = 32
 # Where a weight is sampled: at its ends, and at steps of the golden ratio, which no row's length
@@ -50,7 +49,8 @@ class Stamp:
         return tuple(self._marks), self._sample
 
     def _read(self) -> bytes:
-        return _RUNS[self._runs].tobytes() + _BYTES[self._single].tobytes()  # type: ignore[no-any-return]
+        sample: bytes = _RUNS[self._runs].tobytes()
+        return sample + _BYTES[self._single].tobytes() if len(self._single) else sample
 
 
 def _marks(weights: Sequence[torch.Tensor]) -> list[int]:
@@ -58,7 +58,7 @@ def _marks(weights: Sequence[torch.Tensor]) -> list[int]:
         versions = [*map(_version_of, weights)]
     except RuntimeError:
         versions = [0 if weight.is_inference() else weight._version for weight in weights]
-    return [*versions, *map(_storage_of, weights), *map(torch.Tensor.data_ptr, weights)]
+    return [*versions, *map(torch.Tensor.data_ptr, weights)]
 
 
 def _runs_of(start: int, size: int) -> list[int]:

@@ -1,6 +1,7 @@
 """What the guards and assumptions of a saved trace call."""
 
 import contextlib
+import functools
 import gc
 import json
 import math
@@ -83,20 +84,23 @@ def dispatch_keys(keys: Any) -> int:
     return int(((keys | included) - excluded).raw_repr())
 
 
+def _unset(*_: object) -> bool:
+    return False
+
+
 class Tensors:
-    """Checks tensors against the trace in Python once, and against those that passed in C++."""
+    """Checks tensors against the trace in Python once. From then on, `quick` checks them in C++
+    against those that passed."""
 
     def __init__(self, specs: Sequence[TensorSpec]) -> None:
         self.specs = specs
-        self._quick: Callable[..., bool] | None = None
+        self.quick: Callable[..., bool] = _unset
 
     def __call__(self, *tensors: torch.Tensor) -> bool:
-        if self._quick is not None and self._quick(*tensors):
-            return True
         if not all(map(_fits, tensors, self.specs)):
             return False
-        if self._quick is None:
-            self._quick = _guards.TensorGuards(
+        if self.quick is _unset:
+            self.quick = _guards.TensorGuards(
                 *tensors,
                 dynamic_dims_sizes=[list(spec[4]) for spec in self.specs],
                 dynamic_dims_strides=[list(spec[5]) for spec in self.specs],
@@ -123,15 +127,20 @@ class GlobalState:
 
     def __init__(self, state: str, any_threads: bool) -> None:
         self.state, self.any_threads = json.loads(state), any_threads
-        self._checks: dict[int, Callable[[], bool]] = {}
+        # The check for the thread count of the latest call.
+        self.quick: Callable[[], bool] = _unset
 
     def __call__(self) -> bool:
         threads = torch.get_num_threads() if self.any_threads else self.state["num_threads"]
-        if threads not in self._checks:
-            guard = _guards.GlobalStateGuard.__new__(_guards.GlobalStateGuard)
-            guard.__setstate__(json.dumps({**self.state, "num_threads": threads}))
-            self._checks[threads] = guard.check
-        return self._checks[threads]()
+        self.quick = _global_state_check(json.dumps({**self.state, "num_threads": threads}))
+        return self.quick()
+
+
+@functools.lru_cache(maxsize=64)
+def _global_state_check(state: str) -> Callable[[], bool]:
+    guard = _guards.GlobalStateGuard.__new__(_guards.GlobalStateGuard)
+    guard.__setstate__(state)
+    return guard.check  # type: ignore[no-any-return]
 
 
 def marks_fit(tensor: torch.Tensor, expected: dict[str, set[int]]) -> bool:

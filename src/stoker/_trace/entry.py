@@ -12,24 +12,24 @@ _jit_tracing = torch._C._is_tracing
 _modules = sys.modules
 # Stances that put off compiling, which stoker does anyway.
 _USUAL = ("default", "eager_then_compile", "aot_eager_then_compile")
+# Why a call has to run the function itself, whatever has been compiled.
+EAGER = {
+    "mode": "a dispatch mode was active, which has to see each operator",
+    "tracing": "FX or the JIT was tracing the call",
+    "force_eager": "the stance is force_eager",
+}
 
 
-def why_eager() -> str | None:
-    """Why this call has to run the function itself, whatever has been compiled."""
+def unusual() -> str | None:
+    """What stands in the way of a usual call: a key of EAGER, or a stance, or "force_backend"."""
     if _dispatch_modes():
-        return "a dispatch mode was active, which has to see each operator"
+        return "mode"
     if _jit_tracing() or _symbolic_trace._is_fx_tracing_flag:
-        return "FX or the JIT was tracing the call"
-    return None
-
-
-def stance() -> str | None:
-    """What `torch.compiler.set_stance` asks for, unless that is the usual."""
-    if "torch._dynamo.eval_frame" not in _modules:
-        return None
-    found: Any = getattr(_modules["torch._dynamo.eval_frame"], "_stance", None)
+        return "tracing"
+    dynamo: Any = _modules.get("torch._dynamo.eval_frame")
+    found = dynamo and getattr(dynamo, "_stance", None)
     if found is None or found.stance in _USUAL:
-        return found and found.backend and "force_backend"
+        return "force_backend" if found and found.backend else None
     return str(found.stance)
 
 

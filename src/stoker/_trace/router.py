@@ -42,11 +42,11 @@ class Router:
         ledger.observe(self.table, self.row)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        reason, stance = entry.why_eager(), entry.stance()
-        if reason or stance == "force_eager":
-            return self._excused(reason or "the stance is force_eager", args, kwargs)
-        if stance == "force_backend":
-            return self._torch_compiled(*args, **kwargs)
+        if stance := entry.unusual():
+            if stance in entry.EAGER:
+                return self._excused(entry.EAGER[stance], args, kwargs)
+            if stance == "force_backend":
+                return self._torch_compiled(*args, **kwargs)
         result = self._by_trace(traces := self.table.traces, args, kwargs)
         return self._miss(traces, args, kwargs, stance) if result is _MISS else result
 

@@ -15,6 +15,7 @@ import json
 import os
 import sys
 import tempfile
+import threading
 import types
 import typing
 from pathlib import Path
@@ -75,6 +76,19 @@ class Closed:
     gain = property(closing(K))
 
 
+class Derived(Plain):
+    scale = 0
+
+    def inherited(self):
+        return super().scale
+
+
+class Scaling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gain=K):
+        return x * gain
+
+
 class Empty:
     pass
 
@@ -130,6 +144,9 @@ def cached():
     return int(os.getenv("APP_GAIN"))
 
 
+LOCAL, PARTIAL = threading.local(), functools.partial(plain, K)
+
+
 def attempt(read):
     try:
         return read()
@@ -139,7 +156,9 @@ def attempt(read):
 
 if OTHER:
     os.environ["APP_FLAG"] = "1"
-    settings.SCALE = Empty.scale = TABLE["scale"] = REGISTRY["scale"] = plain.extra = 3
+    LOCAL.scale = settings.SCALE = Empty.scale = TABLE["scale"] = REGISTRY["scale"] = (
+        plain.extra
+    ) = 3
     TABLE[id(EMPTY)] = 3
     Marker.register(Empty)
     Path(folder.name, "app_extra.py").touch()
@@ -178,6 +197,10 @@ FACTORS = {
     "method default": lambda: Plain().method(),
     "static default": lambda: Plain.static(),
     "property closure": lambda: Closed().gain,
+    "through super": lambda: Derived().inherited(),
+    "thread's own": lambda: getattr(LOCAL, "scale", 2),
+    "arguments": lambda: int(sys.argv[1]),
+    "partial": lambda: PARTIAL(),
     "function attribute": lambda: plain.gain,
     "missing function attribute": lambda: getattr(plain, "extra", 2),
     "signature": lambda: inspect.signature(plain).parameters["gain"].default,
@@ -211,6 +234,7 @@ CASES = {name: lambda x, factor=factor: x * factor() for name, factor in FACTORS
 CASES |= {
     "tensor method": lambda x: x.mul(2),
     "aliased method": lambda x: x.mul(2),
+    "autograd default": lambda x: Scaling.apply(x),
     "tensor operator": lambda x: x * 2,
     "inner function": lambda x: F.relu(x) * 2,
 }

@@ -184,6 +184,10 @@ class Writer:
         self.constants.append(value)
         return f"C[{len(self.constants) - 1}]"
 
+    def _quickly(self, check: object, arguments: str) -> str:
+        name = self.constant(check)
+        return f"{name}.quick({arguments}) or {name}({arguments})"
+
     def _require(self, condition: str) -> None:
         if condition not in self._written:
             self._written.add(condition)
@@ -194,7 +198,7 @@ class Writer:
             self._visit(value, self.recording.root)
         if self._tensors:
             variables, specs = zip(*self._tensors)
-            self._require(f"{self.constant(conditions.Tensors(specs))}({', '.join(variables)})")
+            self._require(self._quickly(conditions.Tensors(specs), ", ".join(variables)))
             self._tensors = []
 
     def _visit(self, value: _Value, parent: _Value) -> None:
@@ -330,9 +334,7 @@ class Writer:
                 return f"MARKS.isdisjoint({variable}.__dict__) or {marked}"
             case "global_state":
                 any_threads = not any("get_num_threads" in c.co_names for c in self.traced_code)
-                return (
-                    f"{self.constant(conditions.GlobalState(first.__getstate__(), any_threads))}()"
-                )
+                return self._quickly(conditions.GlobalState(first.__getstate__(), any_threads), "")
             case "torch_function_mode_stack" | "default_device":
                 if _C._len_torch_function_stack():
                     raise UnsupportedError("a torch function mode or default device is active")

@@ -89,6 +89,10 @@ _STRUCTURAL = {
     *(bool, dict, isinstance, iter, len, list, next, set, tuple, type),
 }
 _USES_ID = "it uses the value of id(), which differs in every process"
+# Where Dynamo's variables keep the object that they stand for.
+_FIELDS = ("value", "fn", "fn_cls", "wrapper_obj", "descriptor")
+# What a variable raises when it does not know its type or value.
+_NO_ANSWER = (NotImplementedError, exc.Unsupported)
 _UNREAL = base.NO_SUCH_SUBOBJ
 
 
@@ -170,7 +174,7 @@ class Reads:
         """The object behind a variable, unless the traced code made it or it cannot change."""
         if isinstance(variable.mutation_type, base.AttributeMutationNew):
             return _UNREAL
-        value = vars(variable).get("value", vars(variable).get("fn", _UNREAL))
+        value = next((vars(variable)[name] for name in _FIELDS if name in vars(variable)), _UNREAL)
         # These never change, and came from a pure call or from a read that is assumed.
         if isinstance(value, tuple | torch.finfo | torch.iinfo | re.Pattern | re.Match):
             return _UNREAL
@@ -200,10 +204,10 @@ class Reads:
     def _member(self, variable: Any, name: str, whole: bool, always: bool) -> None:
         """Dynamo guards what it finds through a path, but not always what it fails to find."""
         form, what = f"{'member' if whole else 'outline'}({{}}, {_quoted(name)})", f"`{name}`"
-        with contextlib.suppress(NotImplementedError):
-            kind = variable.python_type()
-            if kind.__flags__ & identity.HEAP_TYPE and not identity.is_dynamos(kind):
-                self.assume(form, kind, what=f"{what} of the class {kind.__qualname__}")
+        with contextlib.suppress(*_NO_ANSWER):
+            for kind in _searched(variable):
+                if kind.__flags__ & identity.HEAP_TYPE and not identity.is_dynamos(kind):
+                    self.assume(form, kind, what=f"{what} of the class {kind.__qualname__}")
         holder = self._real(variable)
         is_instance = isinstance(variable, user_defined.UserDefinedObjectVariable)
         if holder is _UNREAL or (is_instance and _is_guarded(variable)):
@@ -288,7 +292,7 @@ class Reads:
         elif function is dir and args:
             self.keep_local("it lists an object's attributes with dir()")
         elif function is isinstance or function is issubclass:
-            with contextlib.suppress(NotImplementedError):
+            with contextlib.suppress(*_NO_ANSWER):
                 own = args[0].python_type if function is isinstance else args[0].as_python_constant
                 self._registered(own(), args[1].as_python_constant())
 
@@ -358,6 +362,15 @@ def watch(owner: Any, name: str, observer: Callable[..., None]) -> Any:
 def _kinds(*roots: type) -> list[type]:
     found = [kind for root in roots for kind in (root, *_kinds(*root.__subclasses__()))]
     return [kind for kind in dict.fromkeys(found) if not kind.__name__.startswith("Lazy")]
+
+
+def _searched(variable: Any) -> Sequence[type]:
+    """The classes in which a lookup of the variable's attributes may start."""
+    if type(variable) is not variables.SuperVariable:
+        return [variable.python_type()]
+    instance: Any = variable.objvar
+    own = instance.python_type()
+    return list((instance.as_python_constant() if issubclass(own, type) else own).__mro__[1:])
 
 
 def _is_path(source: Any) -> bool:
