@@ -274,7 +274,10 @@ def test_unread_elements():
 
 
 def test_small_arguments():
-    assert_same(lambda x: (x.expm1() / x, x.atanh() / x, (x * 0) ** -0.5), [torch.randn(40) * 1e-6])
+    assert_same(
+        lambda x: (x.expm1() / x, x.atanh() / x, x.erf() / x, (x * 4e5).erf(), (x * 0) ** -0.5),
+        [torch.randn(40) * 1e-6],
+    )
 
 
 def test_polynomials():

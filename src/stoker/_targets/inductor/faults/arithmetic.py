@@ -1,5 +1,6 @@
 """Division and its relatives, spelled as eager's kernels compute them."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,6 +11,10 @@ from stoker._targets.inductor.faults.remedy import Call
 
 aten = torch.ops.aten
 NARROW_FLOATS = (torch.float16, torch.bfloat16)
+# Taylor's series of erf(x) / x in powers of x squared, to float32's precision below 0.5.
+_ERF_SERIES = [
+    2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(7)
+]
 
 
 def _kind(call: Call) -> str | None:
@@ -46,6 +51,17 @@ def power(call: Call) -> Any:
     is_root = type(call["exponent"]) is float and call["exponent"] == -0.5
     wide = call["self"].dtype in (torch.float32, torch.float64)
     return call["self"].rsqrt() if is_root and wide else call.run()
+
+
+def error_function(call: Call) -> Any:
+    """Vector code's `erf` is accurate beside 1, as GELU needs, but not beside a small result."""
+    if not call["self"].is_cpu or call["self"].dtype not in (torch.float32, *NARROW_FLOATS):
+        return call.run()
+    x = call["self"].float()
+    square, series = x * x, _ERF_SERIES[-1]
+    for coefficient in reversed(_ERF_SERIES[:-1]):
+        series = square * series + coefficient
+    return torch.where(x.abs() < 0.5, x * series, x.erf()).to(call["self"].dtype)
 
 
 def division(call: Call) -> Any:

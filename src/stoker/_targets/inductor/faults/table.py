@@ -178,7 +178,7 @@ FAULTS = (
     Fault(
         "small_arguments",
         "These are spelled with `exp`, `log` or `pow`, which goes wrong at or near zero.",
-        spelled={"pow.Tensor_Scalar": arithmetic.power},
+        spelled={"pow.Tensor_Scalar": arithmetic.power, "erf": arithmetic.error_function},
         patches=(
             Patch(cpp.CppVecOverrides, "expm1", loops.vector_method("expm1")),
             Patch(cpp.CppVecOverrides, "atanh", loops.vector_method("atanh")),
