@@ -85,6 +85,15 @@ def test_scatters_in_place():
     assert_same(scatters, [*tensors, torch.tensor([3, 0])])
 
 
+def test_a_scatter_into_a_concatenation_leaves_its_parts_alone():
+    def joined(x, at):
+        part = x.add_(1)
+        whole = torch.cat([x.erf(), part, part], 1).index_fill(0, at, 4)
+        return part.diagonal(), whole.roll(1, 1)
+
+    assert_same(joined, [torch.randn(2, 128), torch.tensor([1])])
+
+
 def test_second_writes():
     def twice(a, b, at, rows):
         a[at] = rows

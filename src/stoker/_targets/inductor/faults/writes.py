@@ -111,6 +111,7 @@ class _Memory:
         # A part of a concatenation may be computed straight into its place in the whole.
         joins = graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default)
         self.kept = {get_node_storage(part) for join in joins for part in join.all_input_nodes}
+        self.kept.update(map(get_node_storage, joins))
         # Inductor cannot write through a view of another dtype.
         casts = graph.find_nodes(op="call_function", target=torch.ops.aten.view.dtype)
         self.kept.update(map(get_node_storage, casts))
