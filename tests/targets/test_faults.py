@@ -94,6 +94,13 @@ def test_a_scatter_into_a_concatenation_leaves_its_parts_alone():
     assert_same(joined, [torch.randn(2, 128), torch.tensor([1])])
 
 
+def test_a_scatter_into_an_expanded_tensor_gives_each_element_its_own_place():
+    def expanded(x, at, rows):
+        return (x @ x)[None].expand(3, 4, 4).index_copy(2, at, rows)
+
+    assert_same(expanded, [torch.randn(4, 4), torch.tensor([1, 3]), torch.randn(3, 4, 2)])
+
+
 def test_second_writes():
     def twice(a, b, at, rows):
         a[at] = rows

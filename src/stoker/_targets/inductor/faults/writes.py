@@ -12,6 +12,7 @@ from torch._inductor.dependencies import MemoryDep, WeakDep
 from torch._inductor.fx_passes import post_grad, reinplace
 from torch._inductor.fx_utils import get_node_storage
 from torch._inductor.virtualized import V
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 _WRITE = torch.ops.aten.copy_.default
 GraphPass = Callable[[fx.Graph], None]
@@ -127,6 +128,10 @@ class _Memory:
         fx.map_arg((node.args, node.kwargs), operands.append)
         overwritten, *read = map(get_node_storage, operands)
         if overwritten in read or overwritten in self.kept:
+            return False
+        # The elements of an expanded or unfolded view share places, and the result's must not.
+        is_input = operands[0].op == "placeholder"
+        if not is_input and not is_non_overlapping_and_dense_or_false(operands[0].meta["val"]):
             return False
         if (owner := self.owners.get(overwritten)) is None:
             return True
