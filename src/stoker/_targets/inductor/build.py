@@ -72,8 +72,9 @@ def _generate(
 
     try:
         return with_options(request.parts.options)
-    except InductorError as error:
-        # Inductor cannot simplify every symbolic stride that comes of moving channels last.
+    except (InductorError, ValueError) as error:
+        # Inductor cannot simplify every symbolic stride that comes of moving channels last,
+        # and some decompositions view their operand as though it had the traced strides.
         print(f"Keeping the traced layouts, after: {error}")
         return with_options({**request.parts.options, "layout_optimization": False})
 
