@@ -128,3 +128,17 @@ def test_functionalize():
         yield torch.func.functionalize(compile(shifted))(x), x
 
     assert_same_story(story)
+
+
+def test_a_write_through_unfold_stays_uncompiled_and_right():
+    def bump(x):
+        x.unfold(0, 2, 3).add_(1)
+        return x * 2
+
+    for compile in (stoker.compile, lambda f, **more: torch.compile(f, backend="stoker", **more)):
+        ours, theirs = torch.arange(8.0), torch.arange(8.0)
+        result = compile(bump, options={"policy": "sync"})(ours)
+        torch.testing.assert_close((result, ours), (bump(theirs), theirs))
+        assert "unfold" in stoker.stats().graphs[-1].reason
+    with pytest.raises(stoker.StokerError, match="unfold"):
+        stoker.export(bump, (torch.arange(8.0),))

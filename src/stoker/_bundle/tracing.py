@@ -25,6 +25,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from stoker._bundle import programs, trees
 from stoker._bundle.manifest import Alias, Items, Leaf, Manifest, Symbol, Tree
+from stoker._capture import dynamo
 from stoker._errors import StokerError, UnsupportedError, describe
 from stoker._fx.encode import Encoder
 from stoker._fx.sizes import from_sympy
@@ -133,6 +134,8 @@ class _Tracer:
             for at, (place, part) in enumerate(self.origins)
             if self.specs[place].kind != InputKind.USER_INPUT
         }
+        if dynamo.is_mistraced(self.module):
+            raise UnsupportedError(f"{name} cannot be exported: {dynamo.MISTRACED}")
         encoder = Encoder(self.module)
         graph = encoder.graph(names.keys())
         variables = sum(map(_is_variable, self.results))

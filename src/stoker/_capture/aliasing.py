@@ -29,10 +29,11 @@ def compile_checked(
     fall_back: Callable[[str], Compiled],
 ) -> Compiled:
     """`fall_back` gives Dynamo's own graph, which is right for any inputs, with a reason."""
-    offsets = views = False
+    offsets = views = mistraced = False
 
     def watched(compiler: Compiler, graph: fx.GraphModule, examples: Sequence[Any]) -> Compiled:
-        nonlocal offsets, views
+        nonlocal offsets, views, mistraced
+        mistraced = mistraced or dynamo.is_mistraced(graph)
         offsets, views = offsets or addresses_storage(graph), views or _returns_views(graph)
         return compiler(graph, examples)
 
@@ -45,7 +46,8 @@ def compile_checked(
         count("traces")
         try:
             with torch._guards.tracing(None):
-                return dynamo.run_aot(_plain_copy(module), args, *compilers)
+                run = dynamo.run_aot(_plain_copy(module), args, *compilers)
+            return fall_back(dynamo.MISTRACED) if mistraced else run
         except Exception as error:
             return fall_back(f"it cannot be traced for these inputs' memory: {describe(error)}")
 
@@ -68,6 +70,8 @@ def compile_checked(
         return functionalized.on_plain_copies(without_views, lambda: fall_back(reason))
 
     first = dynamo.run_aot(module, inputs, *compilers)
+    if mistraced:
+        return fall_back(dynamo.MISTRACED)
     tensors = [place for place, value in enumerate(inputs) if overlap.is_plain(value)]
     signature = overlap.signature_reader(tensors, _written_inputs(tensors, len(inputs)), offsets)
     if signature is None:

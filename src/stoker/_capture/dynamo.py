@@ -17,6 +17,7 @@ from torch._inductor import config as inductor_config
 
 from stoker._runtime import ledger
 
+MISTRACED = "it writes through a view from `unfold`, which torch traces wrongly"
 # The name and strictness of each frame that stoker has compiled, by Dynamo's number for it.
 _frames: dict[int | None, tuple[str, bool]] = {}
 
@@ -65,6 +66,14 @@ def _without_draws_of(other_half: str, compiler: Callable[..., Any]) -> Callable
         return compiler(module, inputs)
 
     return compile_half
+
+
+def is_mistraced(forward: torch.fx.GraphModule) -> bool:
+    """AOTAutograd undoes `unfold` by its gradient, which zeroes what no window covers and adds up
+    what several do."""
+    return any(
+        node.target is torch.ops.aten.unfold_backward.default for node in forward.graph.nodes
+    )
 
 
 def size_oblivious(on: bool) -> AbstractContextManager[object]:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from stoker._ops import switches
 from stoker._trace import identity
 from stoker._trace.identity import fingerprint
 
@@ -215,6 +216,7 @@ NAMESPACE: dict[str, Any] = {
     "outline": outline,
     "behaviour": behaviour,
     "torch_members": torch_members,
+    "switches": switches.read,
     "torch": torch,
     "math": math,
     "inf": math.inf,

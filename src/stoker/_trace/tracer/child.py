@@ -177,6 +177,7 @@ class _Backend:
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         _check_everything_is_guarded(module)
         assumptions.assume_unpatched(module, self.reads)
+        self.reads.assume("switches('cpu')", what="torch's global settings")
         self.reads.note_output("".join(getattr(part, "code", "") for part in module.modules()))
         if dynamo.enters_autocast(module):
             self.conditions = [
@@ -213,6 +214,7 @@ class _Backend:
                 not all(overlap.is_plain(inputs[place]) for place in tensors),
                 "takes tensor subclasses",
             ),
+            (dynamo.is_mistraced(module), dynamo.MISTRACED.removeprefix("it ")),
             (facts.tokens, "has operators with side effects"),
             (len(graph.inputs) - len(literals) != len(inputs), "writes to inputs that overlap"),
             (facts.mutated_inp_runtime_indices, "changes an input's shape or gradient"),
