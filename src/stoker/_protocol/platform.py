@@ -27,7 +27,7 @@ _LEVELS: dict[str, tuple[str, set[str]]] = {
 PLATFORMS = tuple(_LEVELS)
 TESTED_TORCH = ("2.13.0",)
 _VERSION_TAG = re.compile(rb"\0((?:GLIBC|GLIBCXX|CXXABI)_[0-9.]+)(?=\0)")
-_RUNTIME_LIBRARY = re.compile(r"/\S*/lib(?:c|m|stdc\+\+)[.-][^/\n]*$", re.MULTILINE)
+_RUNTIME_LIBRARY = re.compile(r"/lib(?:c|m|stdc\+\+)[.-][^/]*$")
 
 
 def system() -> str:
@@ -90,7 +90,7 @@ def runtime_needs(library: bytes) -> tuple[str, ...]:
 @functools.cache
 def runtime_provides(tag: str) -> bool:
     """Whether the C or C++ runtime that this process has loaded defines a symbol version."""
-    for path in set(_RUNTIME_LIBRARY.findall(Path("/proc/self/maps").read_text())):
+    for path in _runtime_libraries():
         try:
             with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
                 if data.find(b"\0" + tag.encode() + b"\0") >= 0:
@@ -99,6 +99,12 @@ def runtime_provides(tag: str) -> bool:
             # Replaced by an upgrade since it was loaded. The dynamic loader has the last word.
             return True
     return False
+
+
+@functools.cache
+def _runtime_libraries() -> list[str]:
+    mapped = {row.partition("/")[2] for row in Path("/proc/self/maps").read_text().splitlines()}
+    return sorted(f"/{path}" for path in mapped if _RUNTIME_LIBRARY.search(path))
 
 
 def compiler() -> list[str]:

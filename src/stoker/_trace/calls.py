@@ -1,6 +1,5 @@
 """A rough description of a call, which tells whether a trace that is under way will serve it."""
 
-import sys
 import types
 from dataclasses import dataclass
 from typing import Any
@@ -86,7 +85,7 @@ def state_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> in
                 state += (value.dtype, value.requires_grad, value.dim())
             elif issubclass(kind, torch.nn.Module):
                 state.append(kind)
-                unvisited += ((value, 0), (kind.forward, 0))
+                unvisited.append((value, 0))
             elif kind in _CONTAINERS and not value:
                 state.append(0)
             else:
@@ -112,9 +111,9 @@ def _parts(holder: Any) -> list[Any]:
     if kind is types.FunctionType:
         return [id(holder.__code__), *([] if identity.is_fixed(holder) else _reach(holder))]
     if issubclass(kind, torch.nn.Module):
-        return [*vars(holder).values(), *(() if kind.forward is None else [kind.forward])]
+        return [*vars(holder).values(), kind.forward]
     # Libraries' own objects, such as loggers, queues and locks, change without meaning anything.
-    library = kind.__module__.partition(".")[0] in (*sys.stdlib_module_names, "torch", "stoker")
+    library = identity.is_fixed(kind) or str(kind.__module__).startswith("stoker.")
     if kind is types.SimpleNamespace or not (library or issubclass(kind, type)):
         return [*getattr(holder, "__dict__", {}).values()]
     return []

@@ -31,11 +31,13 @@ _PRINTABLE = (
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias, types.UnionType),
 )
-_NAMED = (type, types.ModuleType, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+_NAMED = (types.ModuleType, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _CONTAINERS = (dict, collections.OrderedDict, types.MappingProxyType, set, list)
 _MAX_DEPTH = 8
 # A larger container is a registry or a cache, which no two processes have alike.
 _MAX_ITEMS = 1024
+# The digest of each set of methods, with their code, which keeps its addresses from being reused.
+_classes: dict[tuple[tuple[str, int], ...], tuple[str, object]] = {}
 HEAP_TYPE = 1 << 9
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
@@ -112,6 +114,9 @@ def is_fixed(value: object) -> bool:
         file = (value if isinstance(value, types.CodeType) else value.__code__).co_filename
         standard = file.startswith((_STANDARD, "<frozen ")) and "-packages" not in file
         return standard or file.startswith(_TORCH)
+    if isinstance(value, type):
+        package = str(value.__module__).partition(".")[0]
+        return package == "torch" or package in sys.stdlib_module_names
     if isinstance(value, functools.partial | functools.partialmethod):
         return is_fixed(value.func)
     if isinstance(value, property | types.DynamicClassAttribute):
@@ -211,4 +216,12 @@ def _class(kind: type) -> str:
     # Importing Dynamo alters torch's classes. What a trace reads of them is checked by member.
     if is_fixed(kind):
         return name
-    return name + repr(sorted((member, _code(f.__code__)) for member, f in methods(kind)))
+    own = [(member, function.__code__) for member, function in methods(kind)]
+    # A base class is met again and again, and hashing its code objects is slow.
+    identity = tuple((member, id(code)) for member, code in own)
+    if (known := _classes.get(identity)) is None:
+        if len(_classes) >= _MAX_ITEMS:
+            _classes.clear()
+        text = repr(sorted((member, _code(code)) for member, code in own))
+        known = _classes[identity] = (_digest(text).hex(), own)
+    return name + known[0]

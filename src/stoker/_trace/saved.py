@@ -12,7 +12,6 @@ from stoker._errors import CorruptError, StokerError
 from stoker._paths import write_atomically
 from stoker._protocol import platform
 from stoker._settings import Settings
-from stoker._store import Store
 from stoker._trace import record
 from stoker._trace.record import Envelope
 
@@ -56,6 +55,9 @@ def write(place: Path, envelope: Envelope, settings: Settings) -> None:
     write_atomically(place / _name(data), data)
     for path in paths(place)[MAX_FILES:]:
         path.unlink(missing_ok=True)
+    # Imported late, so that a first call does not pay for it.
+    from stoker._store import Store
+
     Store(settings.home, settings.max_size).trim()
 
 
