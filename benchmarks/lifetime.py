@@ -1,5 +1,6 @@
 """Probes of the client over a model's life: the calls around its swap, and what it leaves."""
 
+import ctypes
 import statistics
 import threading
 import time
@@ -72,6 +73,8 @@ def dropped(options: dict[str, object]) -> list[list[float]]:
         del net, run
         if number in (10, 100):
             time.sleep(0.1)
+            # The allocator keeps a few freed blocks, which are no one's.
+            ctypes.CDLL(None).malloc_trim(0)
             found.append(
                 [process.memory_info().rss / 1e6, threading.active_count(), process.num_fds()]
             )

@@ -6,6 +6,7 @@ comes. Where there is no example, the variant's first call runs both ways.
 
 import functools
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -27,6 +28,7 @@ from stoker._runtime.weights import Stamp
 CALLS = 3
 # Code is clearly slower if the best of its runs takes this much longer than the best uncompiled.
 _SLOWER, _TIMINGS = 1.5, 5
+_NICENESS = 15
 
 
 class Checker:
@@ -94,6 +96,8 @@ class Checker:
         return outcome.results
 
     def _check_example(self, loaded: Loaded, example: Example) -> None:
+        # On Linux this is the thread's own priority. The user's calls go first.
+        os.nice(_NICENESS - min(os.nice(0), _NICENESS))
         try:
             with runner.computing():
                 verdict = self._verdict(loaded, example)
