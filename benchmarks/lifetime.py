@@ -33,7 +33,7 @@ def swap(name: str, contender: str, threads: int) -> float:
     if stoker.stats().native_calls:
         times.append(first)
     while (stats := stoker.stats()).native_calls < 5:
-        assert not stats.failures, stats
+        assert not stats.failures and not stats.builds, stats
         if stats.remote_hits or stats.local_hits:
             times.append(seconds(call))
         else:

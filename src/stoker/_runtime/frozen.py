@@ -14,7 +14,7 @@ from stoker._graph import codec, model
 from stoker._graph.model import Block, Graph, Tensor
 from stoker._protocol import key
 from stoker._runtime.ledger import Row
-from stoker._runtime.tasks import Again, Task, runner
+from stoker._runtime.tasks import COMPUTE, Again, Task, runner
 from stoker._runtime.weights import Stamp, WeakWeights
 
 # Prepared tensors by how and from what they were made, so that a model's graphs share them.
@@ -62,7 +62,7 @@ class Frozen:
         if task is None or task.done or task.running:
             work = partial(self._make, identity, WeakWeights(zip(self.places, weights)))
             self._tasks = {other: t for other, t in self._tasks.copy().items() if not t.done}
-            task = self._tasks[identity] = runner.add(Task("compute", self.row, work))
+            task = self._tasks[identity] = runner.add(Task(COMPUTE, self.row, work))
         return task
 
     def _current(self, weights: list[torch.Tensor]) -> _Prepared | None:

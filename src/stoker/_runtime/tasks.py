@@ -15,12 +15,18 @@ from stoker._log import failed, log
 # The range of pauses between attempts, and how many attempts are waited for.
 _FIRST_PAUSE, _LAST_PAUSE = 0.5, 30.0
 PATIENCE = 2
+# The lane of the tasks that run torch's kernels.
+COMPUTE = "compute"
 # Only an import that needs a module which the forking thread is importing takes this long.
 _FORK_SECONDS = 30
 
 
 class Again(Exception):
     """Raised by a task that is to be tried again after a pause."""
+
+
+class _Exiting(BaseException):
+    """Ends a task that was about to compute while the process exits."""
 
 
 class Task:
@@ -120,7 +126,7 @@ class _Runner:
         process, so exit waits for this."""
         with self._changed:
             if self._exiting and threading.current_thread().daemon:
-                raise SystemExit
+                raise _Exiting
             self._computing.append(threading.get_ident())
         try:
             yield
@@ -138,6 +144,8 @@ class _Runner:
         with self._changed:
             while own := [t for t in self.tasks if t.lane == lane and not (t.held or t.running)]:
                 now = time.monotonic()
+                if self._exiting and lane == COMPUTE:
+                    break
                 if due := [task for task in own if task.due <= now]:
                     task = max(due, key=lambda task: task.urgency)
                     task.running = True
@@ -150,10 +158,13 @@ class _Runner:
         again = False
         try:
             task.attempts += 1
-            if work := task.work:
-                work()
+            # Not through a variable, so that what the work holds is freed before anyone is told.
+            if task.work is not None:
+                task.work()
         except Again:
             again = True
+        except _Exiting:
+            pass
         except Exception as error:
             log.info("stoker: background work failed", exc_info=True)
             failed(describe(error), f"background work failed: {describe(error)}")
@@ -189,10 +200,14 @@ class _Runner:
             task.running = False
             task.after_fork()
 
+    def _in_compute_lane(self) -> bool:
+        return any(task.running and task.lane == COMPUTE for task in self.tasks)
+
     def _at_exit(self) -> None:
         with self._changed:
             self._exiting = True
-            self._changed.wait_for(lambda: not self._computing)
+            # Freeing a tensor is a call into torch too, so those tasks have to end altogether.
+            self._changed.wait_for(lambda: not self._computing and not self._in_compute_lane())
         for task in self.tasks:
             task.at_exit()
 

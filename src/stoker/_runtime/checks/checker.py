@@ -20,7 +20,7 @@ from stoker._runtime.checks import examples, trials, verdicts
 from stoker._runtime.checks.examples import Example
 from stoker._runtime.checks.verdicts import Slower, Verdict
 from stoker._runtime.frozen import NotPrepared
-from stoker._runtime.tasks import Task, runner
+from stoker._runtime.tasks import COMPUTE, Task, runner
 from stoker._runtime.variants import Loaded, Symbols, Variants
 from stoker._runtime.weights import Stamp
 
@@ -60,7 +60,7 @@ class Checker:
             self._example = None
             self.variants.add(replace(loaded, trials=CALLS, held=True))
             work = functools.partial(self._check_example, loaded, example)
-            runner.add(Task("compute", self.variants.row, work))
+            runner.add(Task(COMPUTE, self.variants.row, work))
         else:
             self.variants.add(replace(loaded, trials=0 if verify is False else CALLS))
 
@@ -91,7 +91,7 @@ class Checker:
             warn_once(message, f"{message}, and is used unchecked; STOKER_LOG=info says more")
         elif not left and outcome.ratio > _SLOWER and self._minds_speed and self._in_background:
             example = Example(self.graph, symbols, args)
-            runner.add(Task("compute", None, lambda: self._check_example(loaded, example)))
+            runner.add(Task(COMPUTE, None, lambda: self._check_example(loaded, example)))
             runner.start()
         return outcome.results
 
