@@ -206,10 +206,9 @@ def release(lab: Lab, options: argparse.Namespace) -> None:
                 env = {**env, "STOKER_HOME": lab.fresh()}
                 for state in ("cold", "warm"):
                     runs[side + state].append(place.probe("start", name, "stoker.compile", **env))
-            row = {"model": name}
-            for label, state in (("cold first answer", "cold"), ("warm until native", "warm")):
-                row[label] = _ratio(runs, f"ours{state}", f"theirs{state}")
-            starts.append(row)
+            new, released = lab.probe("first_answers", name, ["src", old["PYTHONPATH"]])
+            row = {"model": name, "cold first answer": f"{new / released:.2f}x"}
+            starts.append(row | {"warm until native": _ratio(runs, "ourswarm", "theirswarm")})
             ours = ["stoker.compile", "freeze"]
             contenders = ["eager", *ours, *(f"released {each}" for each in ours)]
             found = lab.probe("steady", name, contenders, RELEASED_SERVER=theirs.url)

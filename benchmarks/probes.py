@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import psutil
 import torch
 
 from benchmarks import models, peers
@@ -91,6 +92,31 @@ def start(name: str, contender: str) -> dict[str, float]:
         call()
     figures["after first"] = figures["native"] - figures["first"]
     return figures | {"memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+
+
+@torch.no_grad()
+def first_answers(name: str, sources: list[str]) -> list[float]:
+    """The median seconds to a cold first answer with stoker from each folder. Fresh processes vary
+    by a third, so these are forks of one that has the model, 15 for each, in turns."""
+    torch.set_num_threads(1)
+    workload, times = models.load(name), {source: [] for source in sources}
+    workload.model(*workload.args)
+    for turn, source in enumerate(sources * 15):
+        reader, writer = os.pipe()
+        if not os.fork():
+            sys.path.insert(0, source)
+            os.environ["STOKER_HOME"] += f"/{turn}"
+            began = clock()
+            call = workload.compiled(compiler("stoker.compile"))
+            call()
+            os.write(writer, str(clock() - began).encode())
+            for tracer in psutil.Process().children():
+                tracer.kill()
+            os._exit(0)
+        os.wait()
+        os.close(writer)
+        times[source].append(float(os.read(reader, 64)))
+    return [statistics.median(each) for each in times.values()]
 
 
 @torch.no_grad()

@@ -86,8 +86,9 @@ class Resolver:
                 runner.finish(self._lookups.setdefault(symbols, lookup))
             finally:
                 self._lookups.pop(symbols, None)
-        if wait and (download := self.downloads.get((symbols, None))):
-            runner.wait(lambda: download.done or download.stalled)
+        if wait and (symbols, None) in self.downloads:
+            asked = [task for (sizes, _), task in self.downloads.copy().items() if sizes == symbols]
+            runner.wait(lambda: all(task.done or task.stalled for task in asked))
         return self.variants.table.serving(symbols)
 
     def adopt(self, variant: Variant, blob: Callable[[str], bytes]) -> bool:
