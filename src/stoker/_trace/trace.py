@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import importlib
 import io
 import marshal
 import os
@@ -84,7 +85,9 @@ class Trace:
 
     def _global(self, kind: str, value: Any) -> Any:
         if kind == "module":
-            return sys.modules[value]
+            # The envelope leaves out stoker's own modules, which are quick to import.
+            with runner.unforkable():
+                return sys.modules.get(value) or importlib.import_module(value)
         return {"graph": self._graph.call, "builtins": vars(builtins)}.get(kind, value)
 
 
