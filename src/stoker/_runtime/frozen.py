@@ -47,6 +47,9 @@ class Frozen:
         """The graph's inputs, and after them the prepared weights."""
         weights = [args[place] for place in self.places]
         prepared = self._current(weights)
+        if prepared is None and wait and (earlier := self._tasks.get(tuple(map(id, weights)))):
+            runner.finish(earlier)
+            prepared = self._current(weights)
         if prepared is None:
             task = self.ask(weights)
             if wait:
@@ -110,5 +113,5 @@ def _made(block: Block, weights: list[torch.Tensor], spec: Any) -> torch.Tensor:
         if tensor.stride() != spec.strides:
             tensor = tensor.new_empty_strided(spec.sizes, spec.strides).copy_(tensor)
         if stamp.holds(weights):
-            _shared[recipe] = tensor
+            tensor = _shared.setdefault(recipe, tensor)
     return tensor
