@@ -83,6 +83,14 @@ def test_a_stamp_sees_any_weight_scaled_however_sparse(size, dtype, data):
     assert not stamp.holds([weight])
 
 
+def test_a_stamp_reads_no_memory_that_a_weight_has_given_up():
+    weights = [torch.ones(1 << 20), torch.ones(1 << 20)[8:], torch._efficientzerotensor(64)]
+    stamp = Stamp(weights)
+    weights[0].untyped_storage().resize_(0)
+    weights[1].untyped_storage().resize_(64)
+    assert not stamp.holds(weights) and Stamp(weights).holds(weights)
+
+
 def test_a_graph_with_gradients_is_not_frozen():
     model, x = network(), torch.randn(5, 128)
     twin, run = copy.deepcopy(model), native(model, FREEZE)

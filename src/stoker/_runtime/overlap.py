@@ -38,12 +38,14 @@ def may_overlap(a: Any, b: Any) -> bool:
     """Whether both are tensors, and the stretches of memory that they span meet."""
     if not (has_storage(a) and has_storage(b) and a.numel() and b.numel()):
         return False
-    return a.data_ptr() < _end(b) and b.data_ptr() < _end(a)
+    distance = b.data_ptr() - a.data_ptr()
+    return -span(b) * b.itemsize < distance < span(a) * a.itemsize
 
 
-def _end(tensor: torch.Tensor) -> int:
+def span(tensor: torch.Tensor) -> int:
+    """How many elements of its storage lie from its first to its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+    return last + 1 if tensor.numel() else 0
 
 
 def layout(tensor: torch.Tensor) -> tuple[Hashable, ...]:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy
 import torch
 
+from stoker._runtime.overlap import span
+
 _version_of = operator.attrgetter("_version")
 _RUN_BYTES = 32
 # Where a weight is sampled: at its ends, and at steps of the golden ratio, which no row's length
@@ -30,9 +32,8 @@ class Stamp:
         self._marks = _marks(weights)
         runs: list[int] = []
         single: list[int] = []
-        for weight in (weight for weight in weights if weight.is_cpu and weight.numel()):
-            last = sum((size - 1) * step for size, step in zip(weight.shape, weight.stride()))
-            start, size = weight.data_ptr() - 1, (last + 1) * weight.element_size()
+        for weight in filter(_is_readable, weights):
+            start, size = weight.data_ptr() - 1, span(weight) * weight.itemsize
             if size < _RUN_BYTES:
                 single += range(start, start + size)
             else:
@@ -51,6 +52,14 @@ class Stamp:
     def _read(self) -> bytes:
         sample: bytes = _RUNS[self._runs].tobytes()
         return sample + _BYTES[self._single].tobytes() if len(self._single) else sample
+
+
+def _is_readable(weight: torch.Tensor) -> bool:
+    """Offloading frees a weight by shrinking its storage, and leaves its shape as it was."""
+    if not weight.is_cpu or not weight.data_ptr():
+        return False
+    end = (int(weight.storage_offset()) + span(weight)) * weight.itemsize
+    return end <= weight.untyped_storage().nbytes()
 
 
 def _marks(weights: Sequence[torch.Tensor]) -> list[int]:

@@ -8,6 +8,7 @@ import torch
 from stoker._fx import names
 from stoker._graph import model, ops
 from stoker._graph.model import Graph, Tensor
+from stoker._runtime.overlap import span
 from stoker._runtime.weights import WeakWeights
 
 # A call with more than this beside its weights is not kept, and a later call is checked instead.
@@ -77,5 +78,4 @@ def _memory(graph: Graph, args: Sequence[Any], place: int) -> torch.Tensor:
     tensor: torch.Tensor = args[place].detach()
     if getattr(graph.inputs[place], "offset", None) is not None:
         return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
-    return tensor.as_strided([last + 1 if tensor.numel() else 0], [1])
+    return tensor.as_strided([span(tensor)], [1])
