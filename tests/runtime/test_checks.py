@@ -232,6 +232,11 @@ def test_rounding_and_unwritten_memory_are_no_difference():
     x = torch.rand(4) / 100
     assert not judged(nodes, x, lambda x: x.clone())
     assert judged(nodes, x, lambda x: x + 0.1)
+    norm = Node("aten.native_layer_norm.default", (Ref(0), (4,), None, None, 1e-5))
+    nodes = [norm, Node("operator.getitem", (Ref(1), 0))]
+    far = torch.tensor([0.1, 0.3, 0.2, 0.7]) + 1e5
+    assert not judged(nodes, far, lambda x: F.layer_norm(x, [4]) + 0.02)
+    assert judged(nodes, far - 1e5, lambda x: F.layer_norm(x, [4]) + 0.02)
     empty = [Node("aten.empty_like.default", (Ref(0),))]
     assert not judged(empty, x, lambda _: torch.tensor([torch.nan, 1e30, 0, -5]))
 

@@ -6,6 +6,7 @@ as eager itself does when each operator's last bits are shaken. The latter cover
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,8 +22,10 @@ Rerun = Callable[[interpret.Lowering, Callable[[Any], Any]], Sequence[Any]]
 _SAME_ORDER = 10
 # The pairs of shaken runs, and how much further than in those a value may move.
 _SHAKES, _REACH = 3, 4
-# These choose among their input's elements, and may choose either of two that are equal.
-_CHOOSERS = ("topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "mode")
+# These may choose either of two equal elements, or subtract a mean and so magnify its rounding.
+_SENSITIVE = re.compile(
+    r"topk|(arg)?sort|kthvalue|(nan)?median|mode|(var|std)(_mean)?|_?native_\w+_norm\w*"
+)
 
 
 def find(
@@ -170,7 +173,7 @@ class _Shaken(interpret.Lowering):
             return function
 
         def shaken(*args: Any, **kwargs: Any) -> Any:
-            if name in _CHOOSERS and args[0].is_floating_point():
+            if _SENSITIVE.fullmatch(name) and args[0].is_floating_point():
                 noise = self._noise(args[0]) * (args[0].abs() + (_typical(args[0]) or 1))
                 args = (args[0] + noise.nan_to_num(0, 0, 0), *args[1:])
             result = function(*args, **kwargs)
