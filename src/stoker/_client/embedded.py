@@ -16,9 +16,12 @@ _START_SECONDS = 30
 _started_at: dict[Path, float] = {}
 # Runs in a short-lived child, so the server is nobody's zombie and holds none of our pipes.
 _DETACH = """
-import os, sys
+import contextlib, os, sys
 if os.fork() == 0:
     os.nice(19)
+    # Linux may share the CPU out among sessions first, each by a priority of its own.
+    with contextlib.suppress(OSError), open("/proc/self/autogroup", "w") as session:
+        session.write("19")
     os.execv(sys.executable, [sys.executable, "-P", "-m", "stoker._server.embedded", sys.argv[1]])
 """
 

@@ -31,8 +31,9 @@ class Outcome(msgspec.Struct, frozen=True):
 
 
 def run(folder: str) -> None:
-    # Its own group, so that a kill reaches the compiler too.
-    os.setsid()
+    # Its own group, so that a kill reaches the compiler too. In a session of its own, it would get
+    # as much of the CPU as the user's whole program, whatever its priority.
+    os.setpgid(0, 0)
     threading.Thread(target=_end_with_the_worker, args=(folder,), daemon=True).start()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError):
