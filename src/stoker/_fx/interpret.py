@@ -121,12 +121,12 @@ class Program:
 class Uncompiled:
     """A graph's body as what runs until native code comes. It is made ready when first needed."""
 
-    def __init__(self, block: Block) -> None:
-        self._block = block
+    def __init__(self, block: Block, lowering: Lowering = AS_IS) -> None:
+        self._block, self._lowering = block, lowering
 
     @functools.cached_property
     def program(self) -> Program:
-        return Program(self._block)
+        return Program(self._block, self._lowering)
 
     def __call__(self, inputs: Values) -> list[Any]:
         with as_traced():

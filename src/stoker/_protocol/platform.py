@@ -90,7 +90,8 @@ def runtime_needs(library: bytes) -> tuple[str, ...]:
 @functools.cache
 def runtime_provides(tag: str) -> bool:
     """Whether the C or C++ runtime that this process has loaded defines a symbol version."""
-    for path in _runtime_libraries():
+    # The likeliest library goes first, since searching the whole of another holds the GIL.
+    for path in sorted(_runtime_libraries(), reverse="XX" in tag):
         try:
             with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
                 if data.find(b"\0" + tag.encode() + b"\0") >= 0:
@@ -104,7 +105,7 @@ def runtime_provides(tag: str) -> bool:
 @functools.cache
 def _runtime_libraries() -> list[str]:
     mapped = {row.partition("/")[2] for row in Path("/proc/self/maps").read_text().splitlines()}
-    return sorted(f"/{path}" for path in mapped if _RUNTIME_LIBRARY.search(path))
+    return [f"/{path}" for path in mapped if _RUNTIME_LIBRARY.search(path)]
 
 
 def compiler() -> list[str]:

@@ -176,9 +176,12 @@ class _Download(Task):
         loaded = [each.variant for each in table.loaded]
         if table.closed or messages.matching(loaded, self.fetch.platforms, self.symbols):
             return
+        runner.give_way()
         variant, blobs = self.fetch.run()
+        runner.give_way()
         keep(self.resolver.settings, variant, blobs)
         if self.other is None:
+            runner.give_way()
             self.resolver.install(variant, blobs)
             runner.start()
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import math
 import os
 import random
 import threading
@@ -19,6 +20,10 @@ PATIENCE = 2
 COMPUTE = "compute"
 # Only an import that needs a module which the forking thread is importing takes this long.
 _FORK_SECONDS = 30
+# Background threads work this long at a time, and then pause some times as long, up to a limit.
+_STINT, _PAUSE_FACTOR, _LONGEST_PAUSE = 0.001, 5, 0.05
+# It leaves them a tenth of a busy core. With less, one that held the GIL would stall the calls.
+_NICENESS = 10
 
 
 class Again(Exception):
@@ -88,7 +93,7 @@ class _Runner:
 
     def finish(self, task: Task) -> None:
         """Run a task in this thread, or wait for the thread that is running it."""
-        with self._changed:
+        with self._awaited():
             self._changed.wait_for(lambda: not task.running)
             if task.done or task.stalled:
                 return
@@ -98,8 +103,21 @@ class _Runner:
     def wait(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         """The condition is looked at again whenever a task ends or stalls."""
         self.start()
-        with self._changed:
+        with self._awaited():
             return bool(self._changed.wait_for(condition, timeout))
+
+    def give_way(self) -> None:
+        """Pause a background thread that has had its share, unless someone is waiting.
+
+        While another thread runs Python, a call waits for the GIL after each of its operators. So
+        without pauses, all of the work would land in one call.
+        """
+        used = time.thread_time() - getattr(self._stint, "began", math.inf)
+        if used > _STINT:
+            pause = min(used * _PAUSE_FACTOR, _LONGEST_PAUSE)
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiters, pause)
+            self._stint.began = time.thread_time()
 
     def idle(self) -> bool:
         return all(task.stalled for task in self.tasks)
@@ -135,7 +153,20 @@ class _Runner:
                 self._computing.remove(threading.get_ident())
                 self._changed.notify_all()
 
+    @contextlib.contextmanager
+    def _awaited(self) -> Iterator[None]:
+        with self._changed:
+            self._waiters += 1
+            self._changed.notify_all()
+            try:
+                yield
+            finally:
+                self._waiters -= 1
+
     def _work(self, lane: Hashable) -> None:
+        # On Linux this is the thread's own priority.
+        os.nice(max(_NICENESS - os.nice(0), 0))
+        self._stint.began = time.thread_time()
         while task := self._next(lane):
             self._run(task)
             del task
@@ -183,6 +214,7 @@ class _Runner:
         self._importing = threading.RLock()
         self._lanes: set[Hashable] = set()
         self._computing: list[int] = []
+        self._waiters, self._stint = 0, threading.local()
 
     def _before_fork(self) -> None:
         self._importing.acquire(timeout=_FORK_SECONDS)
@@ -204,7 +236,7 @@ class _Runner:
         return any(task.running and task.lane == COMPUTE for task in self.tasks)
 
     def _at_exit(self) -> None:
-        with self._changed:
+        with self._awaited():
             self._exiting = True
             # Freeing a tensor is a call into torch too, so those tasks have to end altogether.
             self._changed.wait_for(lambda: not self._computing and not self._in_compute_lane())

@@ -15,7 +15,7 @@ from stoker._runtime.tasks import runner
 from stoker._settings import Settings
 from stoker._trace import calls, entry, saved
 from stoker._trace.record import Declined
-from stoker._trace.scheduler import MAX_CHILDREN, Scheduler, Snapshot, Way, snapshots
+from stoker._trace.scheduler import MAX_CHILDREN, Scheduler, Snapshot, snapshots
 from stoker._trace.table import Table
 
 if TYPE_CHECKING:
@@ -96,15 +96,16 @@ class Router:
             case, tensors = calls.describe(args, kwargs)
             if case.structure not in scheduler.refused and (reason := self._why_no_fork(tensors)):
                 scheduler.take_in_process(case, reason)
-            way = scheduler.refused.get(case.structure)
-            if way is Way.IN_PROCESS:
+            if (refusal := scheduler.refused.get(case.structure, self.row)) is None:
                 return self._in_process(args, kwargs)
             if stance == "fail_on_recompile":
                 raise RecompileError(f"{self.row.name} needs a trace, and the stance is {stance}")
             if stance:
                 return self._excused(f"the stance is {stance}", args, kwargs)
-            if way or (reason := scheduler.why_no_more()):
-                return self._eager(way or self._never(reason or ""), args, kwargs)
+            if refusal is not self.row:
+                return self._eager(refusal, args, kwargs)
+            if reason := scheduler.why_no_more():
+                return self._eager(self._never(reason), args, kwargs)
             snapshot = scheduler.snapshot(call, case, tensors)
             if not self.settings.waits:
                 return self._eager(self.row, args, kwargs, snapshot)

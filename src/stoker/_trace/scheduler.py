@@ -1,6 +1,5 @@
 """Which calls are traced: each gets a forked snapshot, and one child traces at a time."""
 
-import enum
 import functools
 import traceback
 import weakref
@@ -29,11 +28,6 @@ _MAX_REMEMBERED = 256
 _MAX_NUMBERS = 3
 # How many native calls are looked at, to see whether a case that found no room is served after all.
 _WATCHED_CALLS = 1024
-
-
-class Way(enum.Enum):
-    # Dynamo traces it in the caller's process.
-    IN_PROCESS = enum.auto()
 
 
 class Snapshot(Task):
@@ -72,8 +66,9 @@ class Scheduler:
         self._made = 0
         # For each structure of arguments: its first case, and the sizes that have varied since.
         self._seen: dict[int, tuple[Case, frozenset[int]]] = {}
-        # Structures that no child can trace, each with its way or with the row that says why not.
-        self.refused: dict[int, Way | ledger.Row] = {}
+        # Structures that no child can trace, each with the row that counts its eager calls, or
+        # with None if Dynamo traces it in the caller's process.
+        self.refused: dict[int, ledger.Row | None] = {}
         # The kinds and states of calls that found no room, and how long to look out for them.
         self._passed_over: set[tuple[int, int]] = set()
         self.watching = 0
@@ -89,7 +84,7 @@ class Scheduler:
         )
 
     def take_in_process(self, case: Case, reason: str) -> None:
-        _remember(self.refused, case.structure, Way.IN_PROCESS)
+        _remember(self.refused, case.structure, None)
         self.row.note = f"traced in this process, where calls wait for it: {reason}"
         self.row.reasons["in process"] = self.row.note
         warn_once(f"{self.row.name}: {reason}", f"{self.row.name} is {self.row.note}")
@@ -150,16 +145,15 @@ class Scheduler:
         if traced.refusal:
             self.take_in_process(case, traced.refusal)
         elif traced.envelope is None and snapshot.for_state:
-            self._noisy, self._passed_over = (
-                True,
-                {(kind, 0) for kind, _ in self._passed_over.copy()},
-            )
+            self._noisy = True
+            self._passed_over = {(kind, 0) for kind, _ in self._passed_over.copy()}
             self._note_room(case.kind, 0, found=True)
 
     def _take(self, envelope: Envelope, traced: Traced) -> None:
         count("traces")
         self._made += 1
         trace = self.table.open(envelope)
+        runner.give_way()
         with runner.computing():
             trace.start_build(self._function(), traced.example)
         self.table.history = trace.record.history

@@ -60,13 +60,16 @@ class Trace:
     def start_build(self, function: Any, example: list[Any] | None) -> None:
         """Ask for the code of the call that was traced. `function` is None if it has gone."""
         dispatcher, symbols = self._graph.dispatcher, self.record.symbols
+        runner.give_way()
         variants = dispatcher.bind()
+        runner.give_way()
         if (weights := self._weights(function)) is not None:
             if dispatcher.settings.freezes:
                 variants.offer(weights)
             if example is not None:
                 args = [weights.get(at) if arg is None else arg for at, arg in enumerate(example)]
                 dispatcher.resolver.checker.expect(symbols, args)
+        runner.give_way()
         dispatcher.resolver.find(symbols, wait=False)
         if (symbols, None) not in dispatcher.resolver.downloads:
             dispatcher.resolver.checker.forget(symbols)

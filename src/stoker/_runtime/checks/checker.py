@@ -6,7 +6,6 @@ comes. Where there is no example, the variant's first call runs both ways.
 
 import functools
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -28,7 +27,6 @@ from stoker._runtime.weights import Stamp
 CALLS = 3
 # Code is clearly slower if the best of its runs takes this much longer than the best uncompiled.
 _SLOWER, _TIMINGS = 1.5, 5
-_NICENESS = 15
 
 
 class Checker:
@@ -96,8 +94,6 @@ class Checker:
         return outcome.results
 
     def _check_example(self, loaded: Loaded, example: Example) -> None:
-        # On Linux this is the thread's own priority. The user's calls go first.
-        os.nice(_NICENESS - min(os.nice(0), _NICENESS))
         try:
             with runner.computing():
                 verdict = self._verdict(loaded, example)
@@ -115,7 +111,7 @@ class Checker:
         (args, weights), written = found, model.mutated_inputs(self.graph)
         held, stamp = [weight.untyped_storage() for weight in weights], Stamp(weights)
         native = loaded.run(example.symbols, wait=True)
-        uncompiled = interpret.Uncompiled(self.graph.body)
+        uncompiled = interpret.Uncompiled(self.graph.body, _GivingWay())
         inputs = functools.partial(examples.with_copies, self.graph, args, written)
         try:
             # The other cores are the user's, and one thread's CPU time is safe from their load.
@@ -128,7 +124,9 @@ class Checker:
                 if ratio > _SLOWER and self._minds_speed:
                     ratio = _ratio(native, uncompiled, inputs, time.thread_time)
             if ratio > _SLOWER and self._minds_speed:
-                ratio = _ratio(native, uncompiled, inputs, time.perf_counter)
+                # By the clock, pauses would count.
+                unpaused = interpret.Uncompiled(self.graph.body)
+                ratio = _ratio(native, unpaused, inputs, time.perf_counter)
         except (NotPrepared, RuntimeError, IndexError, ValueError):
             # The example's own call failed too, or the weights are not ready.
             return None
@@ -159,6 +157,18 @@ class Checker:
         else:
             row.note, row.excused = reason, True
         return frozenset([slower.symbols])
+
+
+class _GivingWay(interpret.Lowering):
+    def function(self, node: model.Node) -> Callable[..., Any]:
+        runner.give_way()
+        function = super().function(node)
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            runner.give_way()
+            return function(*args, **kwargs)
+
+        return step
 
 
 def _ratio(

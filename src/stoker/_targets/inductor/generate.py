@@ -62,14 +62,13 @@ def compile_function(function: Function, settings: dict[str, Any]) -> Any:
     examples = function.examples
 
     def lower(gm: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-        module, inputs = gm, example_inputs
-        with V.set_real_inputs(inputs), V.set_aot_compilation(True):
+        with V.set_real_inputs(example_inputs), V.set_aot_compilation(True):
             compiled = compile_fx.compile_fx_forward(
-                module,
-                inputs,
+                gm,
+                example_inputs,
                 num_orig_model_outputs=len(function.fresh),
-                num_example_inputs=len(inputs),
-                compiler_config_extra=compile_fx.create_compiler_config_extra(module),
+                num_example_inputs=len(example_inputs),
+                compiler_config_extra=compile_fx.create_compiler_config_extra(gm),
                 inner_compile=functools.partial(compile_fx.compile_fx_inner, cpp_wrapper=True),
                 is_inference=True,
             )
