@@ -150,7 +150,9 @@ def exact_function(b: Builder) -> str:
         "abs neg relu sign floor ceil round trunc frac square isnan isinf isfinite nan_to_num"
         " logical_not bitwise_not"
     )
-    return b.one_of(*[f"{x}.{name}()"] * 4, f"{x}.clamp({b.one_of(0, -1)}, {b.one_of(1, 5, None)})")
+    # By default it gives the largest float, which is another number in the program's float64 form.
+    call = "nan_to_num(0, 6e4, -6e4)" if name == "nan_to_num" else f"{name}()"
+    return b.one_of(*[f"{x}.{call}"] * 4, f"{x}.clamp({b.one_of(0, -1)}, {b.one_of(1, 5, None)})")
 
 
 @kind(7, "rounds")

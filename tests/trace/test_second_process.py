@@ -82,6 +82,22 @@ def test_a_second_model_does_not_spoil_the_traces_of_the_first():
     assert run_script(script, SECOND=1) == [0, 2]
 
 
+def test_a_registry_may_grow_beside_a_dictionary_that_is_read_by_place():
+    script = """
+        import os, stoker
+        class Registry(dict): pass
+        GAINS = Registry.fromkeys(os.environ["NAMES"].split(), 2)
+        def step(x, seen):
+            seen[len(seen)] = True
+            return x * dict.get(GAINS, "ours") + sum(seen.values())
+        run, seen = stoker.compile(step, options={"policy": "sync"}), {0: True}
+        assert run(torch.ones(4), seen).sum() == 16 and seen == {0: True, 1: True}
+        print([stoker.stats().traces, stoker.stats().native_calls])
+    """
+    assert run_script(script, NAMES="ours") == [1, 1]
+    assert run_script(script, NAMES="theirs ours") == [0, 1]
+
+
 def test_an_older_trace_serves_while_a_wider_one_has_no_code():
     script = """
         import os, stoker

@@ -95,7 +95,6 @@ def _trace(
     ):
         with reads.watching():
             output = _run_dynamo(call, backend)
-        lookups.note_bytecode(output.bytecode)
         with recording.active():
             output.build_guards(frame.call.__code__, strict_error=True)
     if not backend.fields:

@@ -7,13 +7,13 @@ and the places of its keys, so that a library's registry would spoil every trace
 import collections
 import contextlib
 import functools
-import types
 from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import ConstDictKeySource
 from torch._dynamo.variables import ConstDictVariable
 
 from stoker._trace import identity
@@ -26,7 +26,6 @@ class Lookups:
     def __init__(self) -> None:
         # The ids of dictionaries that the traced code used as a whole.
         self._whole: set[int] = set()
-        self._by_place = False
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -43,17 +42,18 @@ class Lookups:
         def used_whole(builder: Any, guard: Any, *, result: Any) -> None:
             self._whole.add(id(builder.get(guard)))
 
+        def fetched_by_place(key: Any, writer: Any, *, result: Any) -> None:
+            """Dynamo's bytecode does so to rebuild a dictionary, or to take an input from it."""
+            self._whole.add(id(writer.tx.output.resolve_source_value(key.base)))
+
         with (
             patch.object(ConstDictVariable, "install_dict_contains_guard", contains),
             watch(ConstDictVariable, "getitem_const_raise_exception_if_absent", looked_up),
             watch(ConstDictVariable, "getitem_const", looked_up),
             watch(GuardBuilder, "DICT_KEYS_MATCH", used_whole),
+            watch(ConstDictKeySource, "reconstruct", fetched_by_place),
         ):
             yield
-
-    def note_bytecode(self, bytecode: types.CodeType) -> None:
-        """Code that rebuilds a dictionary, or fetches an input from it, does so by place."""
-        self._by_place = "dict_keys_getitem" in bytecode.co_names
 
     def only_keys_matter(self, value: object) -> bool:
         registry = (
@@ -63,7 +63,6 @@ class Lookups:
             isinstance(value, dict)
             and registry
             and not isinstance(value, collections.OrderedDict)
-            and not self._by_place
             and id(value) not in self._whole
             and all(isinstance(key, str | type) for key in value)
         )
