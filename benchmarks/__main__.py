@@ -175,9 +175,16 @@ def swap(lab: Lab, options: argparse.Namespace) -> None:
             for _ in range(options.repeats):
                 home = {"STOKER_HOME": lab.fresh()}
                 arriving = lab.probe("lifetime.swap", name, "stoker.compile", threads, **home)
+                known = lab.probe("lifetime.swap", name, "stoker.compile", threads, **home)
                 shutil.rmtree(Path(home["STOKER_HOME"], "checks"))
                 stored = lab.probe("lifetime.swap", name, "stoker.compile", threads, **home)
-                runs.append({"checked in the background": arriving, "checked in a call": stored})
+                runs.append(
+                    {
+                        "checked in the background": arriving,
+                        "first call, with a verdict": known,
+                        "first call, which is the check": stored,
+                    }
+                )
             cells = {label: spread(runs, label) for label in runs[0]}
             rows.append({"model": name, "threads": str(threads), **cells})
     table("The slowest call around a swap, over an eager call", rows)

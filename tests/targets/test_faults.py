@@ -182,6 +182,15 @@ def test_square_tiles():
     assert_same(tiled, [torch.randn(19, 3, 19)])
 
 
+def test_later_writers():
+    def cleared(x):
+        shares = x.softmax(1).to(torch.float32, copy=True)
+        x[x > 0.0] = 0
+        return shares.unsqueeze(-2)
+
+    assert_same(cleared, [torch.randn(12, 12, dtype=torch.float64)])
+
+
 def test_accumulating_stores():
     def added(x, at, rows, y):
         one_place = at[:1].expand(22)

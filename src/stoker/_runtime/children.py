@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from stoker._errors import describe
 from stoker._runtime import openmp
+from stoker._runtime.tasks import runner
 
 TIMEOUT = 900
 # What a child may allocate beyond what it inherits.
@@ -76,7 +77,7 @@ def _send(channel: socket.socket, value: object) -> None:
 
 def _receive(channel: socket.socket) -> Any:
     """Only a parent and its own child share this channel."""
-    with channel.makefile("rb") as stream:
+    with runner.blocked(), channel.makefile("rb") as stream:
         size = int.from_bytes(stream.read(8))
         data = stream.read(size)
     if not size or len(data) < size:

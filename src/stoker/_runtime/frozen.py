@@ -89,8 +89,8 @@ class Frozen:
         stamp, tensors, given = Stamp(weights), [], dict(zip(self.places, weights))
         for output, spec in zip(self.prepare.body.outputs, self.prepare.outputs):
             places, block = model.cone(self.prepare.body, output)
-            with runner.computing():
-                tensors.append(_made(block, [given[place] for place in places], spec))
+            runner.give_way()
+            tensors.append(_made(block, [given[place] for place in places], spec))
             if not stamp.holds(weights):
                 # They may yet change back, and the stamp would then vouch for the wrong tensors.
                 return

@@ -45,9 +45,9 @@ class _Batch(Task):
     def _predict(self) -> None:
         with _lock:
             graphs = [(encoded, symbols) for _, encoded, symbols in self.graphs]
-        for (row, _, _), answer in zip(
-            self.graphs, _ask(Questions(self.home, self.hardware, graphs))
-        ):
+        with runner.blocked():
+            answers = _ask(Questions(self.home, self.hardware, graphs))
+        for (row, _, _), answer in zip(self.graphs, answers):
             row.predictions = answer.predictions
             if reason := answer.reason:
                 failed(reason, f"{row.name} has no prediction: {reason}")

@@ -177,7 +177,8 @@ class _Download(Task):
         if table.closed or messages.matching(loaded, self.fetch.platforms, self.symbols):
             return
         runner.give_way()
-        variant, blobs = self.fetch.run()
+        with runner.blocked():
+            variant, blobs = self.fetch.run()
         runner.give_way()
         keep(self.resolver.settings, variant, blobs)
         if self.other is None:

@@ -30,10 +30,6 @@ class Again(Exception):
     """Raised by a task that is to be tried again after a pause."""
 
 
-class _Exiting(BaseException):
-    """Ends a task that was about to compute while the process exits."""
-
-
 class Task:
     """A piece of background work. The tasks of one lane run one at a time, the most urgent first.
 
@@ -80,7 +76,7 @@ class _Runner:
             return
         with self._changed:
             for lane in {task.lane for task in self.tasks if not task.held} - self._lanes:
-                # A daemon, so that exit is never held up.
+                # A daemon, so that exit is not held up by a build.
                 threading.Thread(target=self._work, args=[lane], name="stoker", daemon=True).start()
                 self._lanes.add(lane)
             self._changed.notify_all()
@@ -115,7 +111,7 @@ class _Runner:
         used = time.thread_time() - getattr(self._stint, "began", math.inf)
         if used > _STINT:
             pause = min(used * _PAUSE_FACTOR, _LONGEST_PAUSE)
-            with self._changed:
+            with self.blocked(), self._changed:
                 self._changed.wait_for(lambda: self._waiters, pause)
             self._stint.began = time.thread_time()
 
@@ -139,23 +135,34 @@ class _Runner:
             yield
 
     @contextlib.contextmanager
-    def computing(self) -> Iterator[None]:
-        """Around torch's kernels. A daemon thread that comes out of one during shutdown aborts the
-        process, so exit waits for this."""
+    def blocked(self) -> Iterator[None]:
+        """Around a wait of unknown length, which exit does not wait for.
+
+        Exit does wait for all other work, since a daemon thread that comes out of a call into torch
+        during shutdown aborts the process. Even freeing a tensor is such a call.
+        """
         with self._changed:
-            if self._exiting and threading.current_thread().daemon:
-                raise _Exiting
-            self._computing.append(threading.get_ident())
+            was_busy = threading.get_ident() in self._busy
+            self._rest()
         try:
             yield
         finally:
-            with self._changed:
-                self._computing.remove(threading.get_ident())
-                self._changed.notify_all()
+            if was_busy:
+                self._resume()
+
+    def _rest(self) -> None:
+        self._busy.discard(threading.get_ident())
+        self._changed.notify_all()
+
+    def _resume(self) -> None:
+        with self._changed:
+            # A handler that runs at exit may still wait for work.
+            self._changed.wait_for(lambda: not self._exiting or self._waiters)
+            self._busy.add(threading.get_ident())
 
     @contextlib.contextmanager
     def _awaited(self) -> Iterator[None]:
-        with self._changed:
+        with self.blocked(), self._changed:
             self._waiters += 1
             self._changed.notify_all()
             try:
@@ -168,15 +175,15 @@ class _Runner:
         os.nice(max(_NICENESS - os.nice(0), 0))
         self._stint.began = time.thread_time()
         while task := self._next(lane):
+            self._resume()
             self._run(task)
             del task
 
     def _next(self, lane: Hashable) -> Task | None:
         with self._changed:
+            self._rest()
             while own := [t for t in self.tasks if t.lane == lane and not (t.held or t.running)]:
                 now = time.monotonic()
-                if self._exiting and lane == COMPUTE:
-                    break
                 if due := [task for task in own if task.due <= now]:
                     task = max(due, key=lambda task: task.urgency)
                     task.running = True
@@ -194,8 +201,6 @@ class _Runner:
                 task.work()
         except Again:
             again = True
-        except _Exiting:
-            pass
         except Exception as error:
             log.info("stoker: background work failed", exc_info=True)
             failed(describe(error), f"background work failed: {describe(error)}")
@@ -213,7 +218,7 @@ class _Runner:
         self._changed = threading.Condition()
         self._importing = threading.RLock()
         self._lanes: set[Hashable] = set()
-        self._computing: list[int] = []
+        self._busy: set[int] = set()
         self._waiters, self._stint = 0, threading.local()
 
     def _before_fork(self) -> None:
@@ -232,14 +237,10 @@ class _Runner:
             task.running = False
             task.after_fork()
 
-    def _in_compute_lane(self) -> bool:
-        return any(task.running and task.lane == COMPUTE for task in self.tasks)
-
     def _at_exit(self) -> None:
-        with self._awaited():
+        with self._changed:
             self._exiting = True
-            # Freeing a tensor is a call into torch too, so those tasks have to end altogether.
-            self._changed.wait_for(lambda: not self._computing and not self._in_compute_lane())
+            self._changed.wait_for(lambda: not self._busy)
         for task in self.tasks:
             task.at_exit()
 

@@ -154,8 +154,7 @@ class Scheduler:
         self._made += 1
         trace = self.table.open(envelope)
         runner.give_way()
-        with runner.computing():
-            trace.start_build(self._function(), traced.example)
+        trace.start_build(self._function(), traced.example)
         self.table.history = trace.record.history
         self.table.put_first(trace)
         self.watching = _WATCHED_CALLS * bool(self._passed_over)

@@ -99,5 +99,5 @@ class Table:
 
 def _import_modules(envelope: Envelope) -> None:
     for name in envelope.missing:
-        with runner.unforkable():
+        with runner.blocked(), runner.unforkable():
             importlib.import_module(name)

@@ -95,9 +95,7 @@ class Checker:
 
     def _check_example(self, loaded: Loaded, example: Example) -> None:
         try:
-            with runner.computing():
-                verdict = self._verdict(loaded, example)
-            if verdict is not None:
+            if (verdict := self._verdict(loaded, example)) is not None:
                 verdicts.write(self.settings.home, loaded.variant, verdict)
                 if not self._rejects(verdict):
                     self.variants.change(loaded.variant, trials=0, slow=self._slow_sizes(verdict))

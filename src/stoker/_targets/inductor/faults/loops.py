@@ -138,6 +138,18 @@ def with_unknown_ranges(evaluate: Method) -> Method:
     return evaluate_static
 
 
+def none_if_unread(index_of_read: Method) -> Method:
+    """A buffer's users include the loops that only have to run after it, and never read it."""
+
+    def get_read_expr(body: Any, name: str) -> Any:
+        try:
+            return index_of_read(body, name)
+        except KeyError:
+            return None
+
+    return get_read_expr
+
+
 def in_own_type(spell: Method) -> Any:
     """C++ widens a narrow integer to compute with it, so the result does not wrap around."""
 

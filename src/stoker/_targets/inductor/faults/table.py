@@ -1,7 +1,7 @@
 """Every known way in which Inductor's code differs from eager, with its remedy and its test."""
 
 import torch
-from torch._inductor import decomposition, graph, index_propagation, lowering, scheduler
+from torch._inductor import decomposition, graph, index_propagation, loop_body, lowering, scheduler
 from torch._inductor.codegen import cpp, cpp_utils
 from torch._inductor.fx_passes import post_grad, reinplace
 from torch.fx.experimental import symbolic_shapes
@@ -96,6 +96,11 @@ FAULTS = (
         "reduced_bytes",
         "A vector of bytes has more lanes than are loaded, and its reduction reads them all.",
         patches=(Patch(*_VECTORISING, loops.unvectorised_if(loops.reduces_bytes)),),
+    ),
+    Fault(
+        "later_writers",
+        "Fused rows do not build if a later write only has to wait for one of their buffers.",
+        patches=(Patch(loop_body.LoopBody, "get_read_expr", loops.none_if_unread),),
     ),
     # Patterns and decompositions.
     Fault(
