@@ -233,7 +233,7 @@ def _client_steps(layers: int) -> dict[str, Callable[[], Any]]:
     from stoker._fx.encode import encode
     from stoker._graph import codec
     from stoker._protocol import key
-    from stoker._targets.inductor import load
+    from stoker._targets.inductor import libraries
 
     def measure(module: Any, _: Any) -> Any:
         run = dispatcher("layers", module, (), _settings.read({"policy": "sync"}))
@@ -246,7 +246,7 @@ def _client_steps(layers: int) -> dict[str, Callable[[], Any]]:
     [(module, run)] = traced
 
     def load_anew() -> None:
-        load._libraries.clear()
+        libraries._loaded.clear()
         store = run.resolver.store
         [variant] = store.variants(run.resolver.parts.key)
         blobs = {name: store.get(blob) for name, blob in variant.blobs.items()}

@@ -181,11 +181,3 @@ def test_what_cannot_be_encoded_runs_uncompiled_and_says_why(warnings_given):
     [graph] = stoker.stats().graphs
     assert (graph.state, stoker.stats().eager_calls, stoker.wait()) == ("eager", 1, False)
     assert "bits8" in graph.reason and "bits8" in warnings_given()[0]
-
-
-def test_an_untested_torch_runs_eagerly_with_one_warning(monkeypatch, warnings_given):
-    monkeypatch.setattr(platform, "TESTED_TORCH", ("0.1",))
-    for function in (torch.sin, torch.cos):
-        x = torch.randn(2)
-        torch.testing.assert_close(torch.compile(function, backend="stoker")(x), function(x))
-    assert len(warnings_given()) == 1 and "untested" in warnings_given()[0]

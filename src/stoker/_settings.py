@@ -22,6 +22,7 @@ _SWITCHES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
 }
+_REPLAYING = ("reduce-overhead", "max-autotune")
 _RUNTIME_OPTIONS = ("policy", "strict", "verify", "target")
 
 
@@ -39,6 +40,8 @@ class Settings:
     verify: bool | None
     target: str
     target_chosen: bool
+    # Whether calls on a GPU are recorded as CUDA graphs.
+    replays: bool
     platforms: tuple[str, ...]
     predict: tuple[str, ...]
     # The options that shape native code, which are part of the key.
@@ -97,6 +100,7 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
         verify=None if verify is None else _switch(verify_name, verify),
         target=target,
         target_chosen=target_chosen,
+        replays=given.get("mode") in _REPLAYING or bool(given.get("triton.cudagraphs")),
         platforms=platforms("STOKER_PLATFORM", _env("STOKER_PLATFORM") or ""),
         predict=_hardware(_env("STOKER_PREDICT") or "", home),
         # They all steer Inductor, so they would only split another target's keys.

@@ -18,7 +18,15 @@ def key_of(function, x, **options):
 def test_show_gives_the_parts_the_variants_and_what_was_sent():
     key = key_of(lambda x: x.sin() * 2.5, torch.full((7,), 123456.0))
     shown = cli("show", key[:8]).stdout
-    for part in (key, "2.13.0", "s0 >= 2", "seconds", "log", "aten.mul.Tensor(%2, 2.5)", "s0=7"):
+    for part in (
+        key,
+        torch.__version__,
+        "s0 >= 2",
+        "seconds",
+        "log",
+        "aten.mul.Tensor(%2, 2.5)",
+        "s0=7",
+    ):
         assert part in shown
     assert "123456" not in shown
     report = json.loads(cli("show", key, "--json").stdout)

@@ -10,16 +10,19 @@ from stoker._protocol import key
 PACKAGE = Path(stoker.__file__).parent
 # The digest of the sources that each number stands for. Add a line; never edit a released one.
 SOURCES = {3: "fc45d9854402e85f"}
+ONLY_IN_CLIENTS = ("load", "libraries", "cuda", "replay", "tracing")
 
 
 def digest():
     """Of all that a worker builds with. Comments and blank lines do not count."""
-    files = [path for folder in ("_targets", "_ops") for path in (PACKAGE / folder).rglob("*.*")]
-    files += [PACKAGE / "_fx/interpret.py", PACKAGE / "_fx/names.py"]
+    folders = ("_targets", "_torch/inductor", "_torch/recurrent")
+    files = [path for folder in folders for path in (PACKAGE / folder).rglob("*.*")]
+    files += [PACKAGE / f"_fx/{name}.py" for name in ("interpret", "names")]
+    files += [PACKAGE / f"_torch/{name}.py" for name in ("fakes", "switches", "symbols")]
     lines = [
         line
         for path in sorted(files)
-        if path.suffix in (".py", ".cpp", ".h") and path.name != "load.py"
+        if path.suffix in (".py", ".cpp", ".h") and path.stem not in ONLY_IN_CLIENTS
         for line in path.read_text().splitlines()
         if not re.match(r"\s*(# |//|$)", line)
     ]

@@ -6,7 +6,7 @@ from support import graph_of, run_script
 
 from stoker._errors import FormatError
 from stoker._graph import codec
-from stoker._ops import switches
+from stoker._torch import switches
 
 
 def test_defaults_leave_the_encoding_as_it_was():
@@ -27,7 +27,7 @@ def test_what_is_applied_is_read_back():
     graph = msgspec.structs.replace(graph_of(), switches=cpu | cuda)
     assert codec.decode(codec.pack(graph)) == graph
     read = run_script(f"""
-        from stoker._ops import switches
+        from stoker._torch import switches
         switches.apply({graph.switches})
         print(json.dumps([switches.read("cpu"), switches.read("cuda")]))
     """)

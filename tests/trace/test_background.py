@@ -24,8 +24,8 @@ from torch import nn
 import stoker
 from stoker._runtime import children as forked
 from stoker._runtime.tasks import runner
+from stoker._trace import tracer
 from stoker._trace.scheduler import MAX_CHILDREN, snapshots
-from stoker._trace.tracer import child
 
 SYNC = {"policy": "sync", "strict": True}
 SCRIPT = """
@@ -207,7 +207,7 @@ def test_what_cannot_be_traced_in_the_background(function, grad, why, warnings_g
     ],
 )
 def test_a_child_that_fails_is_ended_and_counted(monkeypatch, fault, why):
-    monkeypatch.setattr(child, "trace", fault)
+    monkeypatch.setattr(tracer, "trace", fault)
     monkeypatch.setattr(forked, "TIMEOUT", 3)
     run = stoker.compile(torch.neg)
     for _ in range(2):

@@ -6,8 +6,9 @@ from support import only_native_calls
 from torch import nn
 
 import stoker
+from stoker._torch.guards import reads
+from stoker._trace import tracer
 from stoker._trace.scheduler import MAX_CHILDREN
-from stoker._trace.tracer import child, reads
 
 X = torch.randn(4, 128)
 SHIFT = 0
@@ -107,7 +108,7 @@ def test_a_fault_of_the_tracer_is_counted_and_named(monkeypatch, warnings_given,
         raise ZeroDivisionError("in the tracer")
 
     caplog.set_level("INFO", "stoker")
-    monkeypatch.setattr(child, "_trace", broken)
+    monkeypatch.setattr(tracer, "_trace", broken)
     run = stoker.compile(lambda x: x * 2, options={"policy": "sync"})
     with only_native_calls():
         torch.testing.assert_close(run(X), X * 2)

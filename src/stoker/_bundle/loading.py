@@ -8,7 +8,8 @@ from stoker._bundle import file
 from stoker._bundle.bundle import Bundle
 from stoker._errors import BundleError, FormatError
 from stoker._graph import codec
-from stoker._protocol import messages, platform
+from stoker._protocol import messages
+from stoker._torch import versions
 
 
 def load(path: Path, options: Mapping[str, object] | None) -> Bundle:
@@ -23,7 +24,7 @@ def load(path: Path, options: Mapping[str, object] | None) -> Bundle:
         graph = codec.decode(messages.decompress(bytes(code[file.GRAPH]), codec.MAX_BYTES))
         if missing := {*filter(None, manifest.weights), *manifest.state} - contents.views.keys():
             raise KeyError(min(missing))
-        if not platform.torch_build():
+        if not versions.build():
             from stoker._bundle.arrays import ArrayRunner
 
             return Bundle(ArrayRunner(contents, graph, settings.public_keys))

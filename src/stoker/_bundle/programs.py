@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
-from torch.utils import _pytree as pytree
 
-from stoker._capture import dynamo, recurrent
 from stoker._errors import UnsupportedError
+from stoker._torch import modules, symbols
+from stoker._torch.recurrent import tracing as recurrent
+from stoker._torch.tensors import pytree
 
 
 class _Function(torch.nn.Module):
@@ -23,7 +24,7 @@ class _Function(torch.nn.Module):
 
 def as_module(model: Any) -> torch.nn.Module:
     model = getattr(type(model), "_stoker_original", lambda _: model)(model)
-    model = getattr(model, "_orig_mod", model)
+    model = modules.uncompiled(model)
     if not callable(model) or isinstance(model, type):
         raise UnsupportedError(f"stoker takes a module or a function, not {model!r:.80}")
     module = model if isinstance(model, torch.nn.Module) else _Function(model)
@@ -46,7 +47,7 @@ def traced(
     args, kwargs = pytree.tree_map_only(torch.Tensor, _example, (args, dict(kwargs)))
 
     def attempt(shapes: Any, oblivious: bool) -> tuple[ExportedProgram, bool]:
-        with dynamo.size_oblivious(oblivious), recurrent.in_python():
+        with symbols.size_oblivious(oblivious), recurrent.in_python():
             program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
         return program, oblivious
 
@@ -62,7 +63,7 @@ def traced(
             program, oblivious = attempt(shapes, False)
             with contextlib.suppress(Exception):
                 program, oblivious = attempt(pytree.tree_map(_loosened, shapes), True)
-        with dynamo.size_oblivious(oblivious):
+        with symbols.size_oblivious(oblivious):
             yield program
 
 

@@ -10,6 +10,7 @@ import torch
 from stoker._bundle import file
 from stoker._bundle.manifest import View
 from stoker._fx import names
+from stoker._torch.tensors import storage_number
 
 
 def to_views(
@@ -23,7 +24,7 @@ def to_views(
         storage = tensor.untyped_storage()
         layout = (int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
         view = View("", names.enum_name(tensor.dtype), *layout)
-        groups.setdefault(storage._cdata, (storage, {}))[1][name] = view
+        groups.setdefault(storage_number(tensor), (storage, {}))[1][name] = view
     views: dict[str, View] = {}
     entries = {}
     for storage, own in groups.values():

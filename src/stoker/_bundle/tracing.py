@@ -1,4 +1,4 @@
-"""A model as a Graph, a manifest and named weights. torch's private API is used here."""
+"""A model as a Graph, a manifest and named weights."""
 
 import dataclasses
 import inspect
@@ -6,26 +6,13 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import sympy
 import torch
-from torch._functorch import config as functorch_config
-from torch._functorch._aot_autograd import descriptors
-from torch._functorch._aot_autograd.schemas import OutputType
-from torch._functorch.aot_autograd import aot_module_simplified
-from torch._guards import TracingContext, detect_fake_mode
-from torch._inductor import config as inductor_config
-from torch._subclasses import FakeTensorMode
 from torch.export import Dim, ExportedProgram
-from torch.export._trace import _ignore_backend_decomps
 from torch.export.graph_signature import InputKind
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from stoker._bundle import programs, trees
 from stoker._bundle.manifest import Alias, Items, Leaf, Manifest, Symbol, Tree
-from stoker._capture import dynamo
 from stoker._errors import StokerError, UnsupportedError, describe
 from stoker._fx.encode import Encoder
 from stoker._fx.sizes import from_sympy
@@ -33,6 +20,9 @@ from stoker._graph import model as graphs
 from stoker._graph.expr import Apply, Expr, Sym
 from stoker._graph.model import Graph
 from stoker._settings import Settings
+from stoker._torch import aot, export
+from stoker._torch.symbols import expression
+from stoker._torch.tensors import has_parts, pytree
 
 
 @dataclasses.dataclass
@@ -41,10 +31,6 @@ class Traced:
     hints: tuple[int, ...]
     manifest: Manifest
     weights: dict[str, torch.Tensor]
-
-
-class _Captured(BaseException):
-    """Leaves AOTAutograd with the functional graph and what it found out about it."""
 
 
 def trace(
@@ -74,18 +60,16 @@ class _Tracer:
         self.examples = [
             node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")
         ]
-        self.mode: Any = detect_fake_mode(self.examples) or FakeTensorMode(shape_env=ShapeEnv())
         # The program's inputs that the graph takes. It has every other one built in.
         self.taken = [at for at, value in enumerate(self.examples) if _is_variable(value)]
         results = program.graph.output_node().args[0]
         self.results = [r.meta.get("val") if isinstance(r, torch.fx.Node) else r for r in results]
-        self.module, self.facts = self._functionalised()
-        self.origins = [
-            self._origin(n.meta["desc"]) for n in self.module.graph.find_nodes(op="placeholder")
-        ]
+        inputs = [self.examples[place] for place in self.taken]
+        self.module, self.facts, self.shapes = export.functionalised(self._flat(), inputs)
+        self.origins = [*map(self._origin, self.module.graph.find_nodes(op="placeholder"))]
 
-    def _functionalised(self) -> tuple[torch.fx.GraphModule, Any]:
-        """The same form as the backend's graphs, with tensor subclasses taken apart."""
+    def _flat(self) -> torch.nn.Module:
+        """The program as a function from its variable inputs to its variable results."""
         tracer = self
 
         class Flat(torch.nn.Module):
@@ -96,31 +80,14 @@ class _Tracer:
                 results = torch.fx.Interpreter(tracer.program.graph_module).run(*inputs)
                 return [result for result, old in zip(results, tracer.results) if _is_variable(old)]
 
-        def capture(module: torch.fx.GraphModule, _: Any) -> Any:
-            raise _Captured(module, TracingContext.get().fw_metadata)
+        return Flat()
 
-        try:
-            with (
-                _ignore_backend_decomps(),
-                inductor_config.patch(fallback_random=True),
-                functorch_config.patch(enable_autograd_cache=False),
-                torch._guards.tracing(TracingContext(self.mode)),
-                torch._dynamo.utils.get_metrics_context(),
-            ):
-                inputs = [self.examples[place] for place in self.taken]
-                aot_module_simplified(Flat(), inputs, capture, keep_inference_input_mutations=True)  # type: ignore[arg-type]
-        except _Captured as captured:
-            return captured.args[0], captured.args[1]
-        raise UnsupportedError("the model has no tensor operations")
-
-    def _origin(self, descriptor: Any) -> tuple[int, str]:
+    def _origin(self, placeholder: torch.fx.Node) -> tuple[int, str]:
         """Which of the program's inputs an input of the graph is, and which part of it."""
-        if isinstance(descriptor, descriptors.PlainAOTInput):
-            return self.taken[descriptor.idx], ""
-        if isinstance(descriptor, descriptors.SubclassGetAttrAOTInput):
-            place, part = self._origin(descriptor.base)
-            if self.specs[place].kind != InputKind.USER_INPUT:
-                return place, f"{part}.{descriptor.attr}"
+        if origin := export.origin(placeholder):
+            place, part = self.taken[origin[0]], origin[1]
+            if not part or self.specs[place].kind != InputKind.USER_INPUT:
+                return place, part
         raise UnsupportedError(
             "a bundle cannot take a tensor subclass, have operators with side effects, or write to"
             " a weight that shares memory with another"
@@ -134,12 +101,12 @@ class _Tracer:
             for at, (place, part) in enumerate(self.origins)
             if self.specs[place].kind != InputKind.USER_INPUT
         }
-        if dynamo.is_mistraced(self.module):
-            raise UnsupportedError(f"{name} cannot be exported: {dynamo.MISTRACED}")
+        if aot.is_mistraced(self.module):
+            raise UnsupportedError(f"{name} cannot be exported: {aot.MISTRACED}")
         encoder = Encoder(self.module)
         graph = encoder.graph(names.keys())
         variables = sum(map(_is_variable, self.results))
-        if self.facts.mutated_inp_runtime_indices or len(graph.outputs) != variables:
+        if self.facts.reshapes_inputs or len(graph.outputs) != variables:
             raise UnsupportedError("a bundle cannot resize an input or return a tensor subclass")
         state = dict(_plain(self.program.state_dict.items()))
         constants = {f"constant.{at}": value for at, value in enumerate(encoder.constants)}
@@ -164,8 +131,7 @@ class _Tracer:
             target=settings.target,
             options=dict(settings.build),
         )
-        known = self.mode.shape_env.backed_var_to_val
-        return Traced(graph, tuple(int(size.xreplace(known)) for size in sizes), manifest, weights)
+        return Traced(graph, tuple(map(self.shapes.at_hints, sizes)), manifest, weights)
 
     def _arguments(
         self, module: torch.nn.Module, args: Any, kwargs: Any
@@ -193,17 +159,13 @@ class _Tracer:
         places = {place: at for at, (place, _) in enumerate(self.origins)}
         merged = list(dict.fromkeys(place for place, _ in self.origins))
         outputs: Any = self.module.graph.output_node().args[0]
-        for at, info in enumerate(self.facts.output_info):
-            if info.output_type not in (OutputType.is_input, OutputType.alias_of_input):
-                continue
-            source = merged[info.base_idx]
+        for at, given in sorted((self.facts.returned | self.facts.views).items()):
+            source = merged[given]
             base, view = self.examples[source], outputs[at].meta["val"]
-            if info.output_type == OutputType.is_input:
+            if at in self.facts.returned:
                 yield Alias(at, places[source])
                 continue
-            start = (
-                0 if self.facts.input_info[info.base_idx].mutates_data else base.storage_offset()
-            )
+            start = 0 if given in self.facts.written else base.storage_offset()
             layout = encoder.layout(view, offset=encoder.size(view.storage_offset() - start))
             known = None not in (*layout.sizes, *layout.strides, layout.offset)
             # Other views are left to the graph, which makes them of the input as it was.
@@ -213,51 +175,33 @@ class _Tracer:
     def _symbols(
         self, sizes: Sequence[Any], graph: Graph, shapes: Any, module: Any, call: Any
     ) -> tuple[Symbol, ...]:
-        env, declared = self.mode.shape_env, self._declared(shapes, module, call)
-        symbols = []
-        for number, size in enumerate(sizes):
-            bounds = env.bound_sympy(size)
-            least, most = (
-                int(bound) if isinstance(bound, sympy.Integer) else None
-                for bound in (bounds.lower, bounds.upper)
-            )
-            symbols.append(Symbol(declared.get(size, f"size{number}"), least, most))
-        return tuple(symbols)
+        declared = self._declared(shapes, module, call)
+        return tuple(
+            Symbol(declared.get(size, f"size{number}"), *self.shapes.bounds(size))
+            for number, size in enumerate(sizes)
+        )
 
     def _declared(self, shapes: Any, module: Any, call: Any) -> dict[Any, str]:
         """The user's name for each size."""
-        from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
-
         if not isinstance(shapes, dict | tuple | list):
             return {}
-        given = _combine_args(module, *call)
         # By identity of leaves, since the declaration may list arguments in another order.
         own = [e for e, s in zip(self.examples, self.specs) if s.kind == InputKind.USER_INPUT]
         examples = dict(zip(map(id, pytree.tree_leaves(call)), own))
         names = {}
 
-        def note(_: Any, value: Any, dims: Any) -> None:
+        def note(value: torch.Tensor, dims: Any) -> None:
             listed = dims.items() if isinstance(dims, dict) else enumerate(dims or ())
-            for dim, declared in listed if torch.is_tensor(value) else ():
+            for dim, declared in listed:
                 size = examples[id(value)].shape[dim]
                 if isinstance(declared, Dim) and isinstance(size, torch.SymInt):
-                    names[size.node.expr] = declared.__name__
+                    names[expression(size)] = declared.__name__
 
-        inputs = given if isinstance(shapes, dict) else type(shapes)(given.values())
-        _tree_map_with_path(
-            lambda path, value, dims: note(path, value, dims if torch.is_tensor(value) else None),
-            inputs,
-            shapes,
-            tree_name="inputs",
-        )
+        export.with_declarations(note, shapes, module, *call)
         return names
 
     def _rules(self, numbers: Mapping[Any, int]) -> tuple[Expr, ...]:
-        env, rules = self.mode.shape_env, []
-        for guard in env.guards:
-            fact = env.replace(guard.expr)
-            if fact.free_symbols and env._maybe_evaluate_static(fact) is not sympy.true:
-                rules.append(from_sympy(fact, numbers))
+        rules = [from_sympy(fact, numbers) for fact in self.shapes.still_assumed()]
         for size, number in numbers.items():
             # A declared size such as 2 * half, with no input of size half, is one symbol here.
             if not size.is_Symbol and len(size.free_symbols) == 1:
@@ -276,7 +220,7 @@ def _is_variable(value: object) -> bool:
 def _plain(tensors: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """Each tensor by name, and a quantised one as the plain tensors that it is made of."""
     for name, tensor in tensors:
-        if is_traceable_wrapper_subclass(tensor):
+        if has_parts(tensor):
             parts = tensor.__tensor_flatten__()[0]
             yield from _plain((f"{name}.{part}", getattr(tensor, part)) for part in parts)
         elif not torch.is_tensor(tensor) or tensor.layout != torch.strided or not tensor.is_cpu:

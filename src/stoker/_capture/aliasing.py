@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import TracingContext
 
-from stoker._capture import dynamo, functionalized
 from stoker._errors import describe
 from stoker._fx.encode import addresses_storage
 from stoker._log import count
 from stoker._runtime import overlap
 from stoker._runtime.tasks import runner
+from stoker._torch import aot, functionalized, tensors
 
 Compiled = Callable[..., Any]
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Compiled]
@@ -33,7 +32,7 @@ def compile_checked(
 
     def watched(compiler: Compiler, graph: fx.GraphModule, examples: Sequence[Any]) -> Compiled:
         nonlocal offsets, views, mistraced
-        mistraced = mistraced or dynamo.is_mistraced(graph)
+        mistraced = mistraced or aot.is_mistraced(graph)
         offsets, views = offsets or addresses_storage(graph), views or _returns_views(graph)
         return compiler(graph, examples)
 
@@ -45,9 +44,9 @@ def compile_checked(
     def retrace(args: Sequence[Any]) -> Compiled:
         count("traces")
         try:
-            with torch._guards.tracing(None):
-                run = dynamo.run_aot(_plain_copy(module), args, *compilers)
-            return fall_back(dynamo.MISTRACED) if mistraced else run
+            with aot.outside_dynamo():
+                run = aot.run(_plain_copy(module), args, *compilers)
+            return fall_back(aot.MISTRACED) if mistraced else run
         except Exception as error:
             return fall_back(f"it cannot be traced for these inputs' memory: {describe(error)}")
 
@@ -69,11 +68,11 @@ def compile_checked(
         reason = "under functionalize, views and further transforms are not supported"
         return functionalized.on_plain_copies(without_views, lambda: fall_back(reason))
 
-    first = dynamo.run_aot(module, inputs, *compilers)
+    first = aot.run(module, inputs, *compilers)
     if mistraced:
-        return fall_back(dynamo.MISTRACED)
-    tensors = [place for place, value in enumerate(inputs) if overlap.is_plain(value)]
-    signature = overlap.signature_reader(tensors, _written_inputs(tensors, len(inputs)), offsets)
+        return fall_back(aot.MISTRACED)
+    plain = [place for place, value in enumerate(inputs) if overlap.is_plain(value)]
+    signature = overlap.signature_reader(plain, _written_inputs(plain, len(inputs)), offsets)
     if signature is None:
         return first
     traced = signature(inputs)
@@ -88,19 +87,15 @@ def compile_checked(
 def _returns_views(module: fx.GraphModule) -> bool:
     nodes = [*module.graph.find_nodes(op="placeholder"), *module.graph.output_node().args[0]]  # type: ignore[misc]
     values = [node.meta.get("val") for node in nodes if isinstance(node, fx.Node)]
-    storages = [value.untyped_storage()._cdata for value in values if overlap.has_storage(value)]
+    storages = [tensors.storage_number(value) for value in values if tensors.has_storage(value)]
     return len(set(storages)) < len(storages)
 
 
-def _written_inputs(tensors: Sequence[int], count: int) -> set[int]:
+def _written_inputs(plain: Sequence[int], count: int) -> set[int]:
     """The inputs that the trace just made writes to."""
-    context = TracingContext.try_get()
-    if context is None or context.fw_metadata is None:
-        return set(tensors)
-    infos = context.fw_metadata.input_info
-    written = {place for place, info in enumerate(infos) if info.mutates_data}
+    facts = aot.facts()
     # AOTAutograd renumbers inputs that it merges, and then any of them may be the one.
-    return written if len(infos) == count or not written else set(tensors)
+    return facts.written if facts and (facts.inputs == count or not facts.written) else set(plain)
 
 
 def _plain_copy(module: fx.GraphModule) -> fx.GraphModule:

@@ -1,18 +1,19 @@
 """`torch.compile(model, backend="stoker")`."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import gc
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import fx
 
 from stoker import _settings
 from stoker._errors import describe
-from stoker._fx.encode import encode
 from stoker._log import count
 from stoker._protocol import platform
 from stoker._runtime import ledger
-from stoker._runtime.dispatch import Dispatcher
 from stoker._settings import Settings
 
 Compiled = Callable[..., Any]
@@ -30,21 +31,18 @@ def backend(
     if reason := platform.why_not_here():
         return counted(module.forward, "graph", reason, settings.strict)
 
-    # These use torch's private API, so they wait for the check of its version.
-    from stoker._capture import aliasing, dynamo
-
-    name = dynamo.frame_name()
+    name = frames.frame_name()
     if settings.policy == "off":
         return counted(module.forward, name, "the policy is off", strict=False, failure=False)
-    dynamo.add_missing_guards(module)
-    dynamo.watch_recompile_limit(name, settings.strict)
+    frames.add_missing_guards(module)
+    frames.on_recompile_limit(lambda reason: ledger.uncompiled(name, reason, settings.strict))
 
     def forward(settings: Settings, graph: fx.GraphModule, _: Sequence[Any]) -> Compiled:
-        return dispatcher(name, graph, dynamo.weight_places(), settings)
+        return dispatcher(name, graph, aot.weight_places(), settings)
 
     return aliasing.compile_checked(
         module,
-        dynamo.as_called(module, inputs),
+        frames.as_called(module, inputs),
         forward=functools.partial(forward, settings.unfrozen()),
         backward=lambda graph, _: dispatcher(f"{name} (backward)", graph, (), settings.unfrozen()),
         inference=functools.partial(forward, settings),
@@ -52,11 +50,29 @@ def backend(
     )
 
 
-if not platform.why_not_here():
-    # Dynamo imports this module before it traces the first frame for this backend.
-    from stoker._capture import recurrent
+@contextlib.contextmanager
+def _while_tracing(code: types.CodeType) -> Iterator[None]:
+    # Tracing keeps most of what it allocates, so each pass over the whole heap is time lost.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], 50_000) if thresholds[0] else 0, *thresholds[1:])
+    try:
+        with contextlib.nullcontext() if recurrent.is_replaced(code) else recurrent.in_dynamo():
+            yield
+    finally:
+        gc.set_threshold(*thresholds)
 
-    recurrent.follow_for(backend)
+
+# These use torch's private API, so they wait for the check of its version.
+if not platform.why_not_here():
+    from stoker._capture import aliasing
+    from stoker._fx.encode import encode
+    from stoker._runtime.dispatch import Dispatcher
+    from stoker._torch import aot
+    from stoker._torch.dynamo import frames
+    from stoker._torch.recurrent import tracing as recurrent
+
+    # Dynamo imports this module before it traces the first frame for this backend.
+    frames.around_frames_for(backend, _while_tracing)
 
 
 def dispatcher(

@@ -10,8 +10,10 @@ import msgspec
 from stoker import _settings, _targets
 from stoker._client.http import Client
 from stoker._errors import BuildError, SettingError, StokerError
-from stoker._protocol import platform
+from stoker._protocol import gpus, platform
+from stoker._protocol.messages import no_worker_has
 from stoker._settings import Settings
+from stoker._torch import versions
 
 _LOW_DISK = 200_000_000
 
@@ -33,14 +35,19 @@ def run_all() -> list[Finding]:
     reason = _targets.missing(settings.target) or _targets.missing(settings.target, builds_here)
     if reason:
         found.append(Finding("target", False, *reason.split(": ", 1)))
+    if builds_here and versions.has_cuda() and gpus.present():
+        lack = gpus.lack()
+        found.append(
+            Finding("gpu", not lack, ", ".join(gpus.present()), lack and f"it needs {lack}")
+        )
     return found
 
 
 def _torch() -> Finding:
-    found = platform.torch_build() or "not installed"
-    if platform.torch_is_tested():
+    found = versions.build() or "not installed"
+    if versions.is_supported(found):
         return Finding("torch", True, found)
-    return Finding("torch", False, found, f"pip install torch=={platform.TESTED_TORCH[-1]}")
+    return Finding("torch", False, found, f"install torch {versions.SUPPORTED}, or a newer stoker")
 
 
 def _compiler(settings: Settings) -> Finding:
@@ -76,9 +83,11 @@ def _server(settings: Settings) -> Finding:
         return Finding("server", False, f"{client.name} has lost its broker", "start Valkey again")
     if not health.workers:
         return Finding("server", False, f"{client.name} has no worker", "run `stoker worker`")
-    if (health.torch, health.system) != (platform.torch_build(), platform.system()):
-        detail = f"{client.name} has torch {health.torch} on {health.system}"
-        return Finding("server", False, detail, "use the same torch build on both machines")
+    if versions.build() not in (builds := health.torches or (health.torch,)):
+        return Finding("server", False, *no_worker_has(versions.build(), builds).split("; "))
+    if health.system != platform.system():
+        detail = f"{client.name} builds for {health.system}"
+        return Finding("server", False, detail, f"start a worker on {platform.system()}")
     if not health.compiler:
         return Finding("server", False, f"{client.name} has no C++ compiler", "install g++ there")
     return Finding("server", True, f"{client.name} is up")

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from stoker._errors import UnreachableError
 from stoker._paths import runtime_dir, write_atomically
-from stoker._protocol import key, platform
+from stoker._protocol import key
 from stoker._settings import Settings
+from stoker._torch import versions
 
 _START_SECONDS = 30
 _started_at: dict[Path, float] = {}
@@ -29,7 +30,7 @@ if os.fork() == 0:
 def folder(settings: Settings) -> Path:
     """One server for each store and installation. It is not in STOKER_HOME, which may be read-only
     or too deep for a socket's path."""
-    identity = repr((str(settings.home), __file__, platform.torch_build(), key.CODEGEN))
+    identity = repr((str(settings.home), __file__, versions.build(), key.CODEGEN))
     path = runtime_dir() / key.digest(identity.encode())[:16]
     path.mkdir(mode=0o700, exist_ok=True)
     return path

@@ -1,7 +1,7 @@
 """An FX graph from AOTAutograd as a Graph."""
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -10,6 +10,7 @@ from torch import fx
 
 from stoker._errors import FormatError, UnsupportedError
 from stoker._fx import names
+from stoker._fx.interpret import flatten
 from stoker._fx.sizes import from_sympy
 from stoker._graph import codec, ops
 from stoker._graph.expr import Expr, Sym
@@ -27,7 +28,7 @@ from stoker._graph.model import (
     Tensor,
     device_of,
 )
-from stoker._ops import switches
+from stoker._torch import operators, switches, symbols
 
 # Their messages hold the user's names and text. A failed check runs the graph uncompiled, which
 # raises the real message.
@@ -61,7 +62,6 @@ class Encoder:
         self.numbers: dict[Any, int] = {}
         self.lowers: list[Lower] = []
         self.constants: list[torch.Tensor] = []
-        self.gpus: set[int | None] = set()
 
     def graph(self, weights: Collection[int]) -> Graph:
         placeholders = self.module.graph.find_nodes(op="placeholder")
@@ -83,8 +83,7 @@ class Encoder:
             for out in _outputs(self.module)
         ]
         outputs = [self.layout(out) if isinstance(out, torch.Tensor) else None for out in results]
-        if len(self.gpus) > 1:
-            raise UnsupportedError("the graph spans several GPUs")
+        _check_one_gpu(self.module, placeholders, self.constants)
         graph = Graph(
             codec.VERSION,
             names.enum_name(torch.get_default_dtype()),
@@ -105,15 +104,15 @@ class Encoder:
             size
             for example in examples
             for size in self.sizes_of(example)
-            if isinstance(size, torch.SymInt) and size.node.expr.free_symbols
+            if isinstance(size, torch.SymInt) and symbols.expression(size).free_symbols
         ]
         # An expression whose symbols no input gives alone, such as s0 // 2, becomes a symbol.
-        for size in sorted(sizes, key=lambda size: not size.node.expr.is_Symbol):
-            expr = size.node.expr
+        for size in sorted(sizes, key=lambda size: not symbols.expression(size).is_Symbol):
+            expr = symbols.expression(size)
             if expr not in self.numbers and not expr.free_symbols <= self.numbers.keys():
                 self.numbers[expr] = len(self.numbers)
                 # Exact bounds come from guards on the example sizes, and would split the key.
-                lower = size.node.shape_env.bound_sympy(expr).lower
+                lower = symbols.least(size)
                 self.lowers.append(2 if lower >= 2 else 0 if lower >= 0 else None)
 
     def sizes_of(self, example: Any) -> Sequence[Any]:
@@ -126,7 +125,7 @@ class Encoder:
     def size(self, size: int | torch.SymInt) -> Expr | None:
         if isinstance(size, int):
             return size
-        expr = size.node.expr
+        expr = symbols.expression(size)
         if expr in self.numbers:
             return Sym(self.numbers[expr])
         return from_sympy(expr, self.numbers) if expr.free_symbols <= self.numbers.keys() else None
@@ -138,8 +137,6 @@ class Encoder:
         offset: Expr | None = None,
     ) -> Tensor:
         _check_dense(tensor)
-        if tensor.is_cuda:
-            self.gpus.add(tensor.device.index)
         return Tensor(
             names.enum_name(tensor.dtype),
             tuple(map(self.size, tensor.shape)),
@@ -230,11 +227,27 @@ def _outputs(module: fx.GraphModule) -> Sequence[Any]:
 
 def _checked_name(node: fx.Node) -> str:
     op = names.op_name(node.target)
-    schema = getattr(node.target, "_schema", None)
-    writes = ops.is_opaque(op) and schema is not None and schema.is_mutable
+    writes = ops.is_opaque(op) and operators.writes(node.target)
     if writes or op.startswith(_ASYNCHRONOUS) or not ops.is_allowed(op):
         raise UnsupportedError(f"the operator {op} is not supported")
     return op
+
+
+def _check_one_gpu(
+    module: fx.GraphModule, inputs: Sequence[fx.Node], constants: Sequence[torch.Tensor]
+) -> None:
+    """A graph names no GPU by its index, and runs on the one that its inputs are on."""
+
+    def gpus(nodes: Iterable[fx.Node]) -> set[torch.device]:
+        values = flatten([*constants, *(node.meta.get("val") for node in nodes)])
+        return {value.device for value in values if torch.is_tensor(value) and value.is_cuda}
+
+    parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
+    used = gpus(node for part in parts for node in part.graph.nodes)
+    if len(used) > 1:
+        raise UnsupportedError("the graph spans several GPUs")
+    if used and not gpus(inputs):
+        raise UnsupportedError("the graph uses a GPU, but has no input on it")
 
 
 def _check_dense(tensor: torch.Tensor) -> None:

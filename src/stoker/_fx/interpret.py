@@ -12,6 +12,7 @@ import torch
 from stoker._fx import names
 from stoker._graph import ops
 from stoker._graph.model import Arg, Block, Node, Op, Ref, arguments, leaves
+from stoker._torch import modes
 
 Values = Sequence[Any]
 # Takes a custom operator's name, a function that makes the call, and the call's arguments.
@@ -32,7 +33,7 @@ def intercepting(interceptor: Interceptor | None) -> Iterator[None]:
 @contextlib.contextmanager
 def as_traced() -> Iterator[None]:
     """The modes that a graph runs in. It has its casts and its backward pass in it already."""
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), modes.without_autocast():
         yield
 
 

@@ -6,22 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
 
 from stoker._errors import UnsupportedError
 from stoker._graph import ops
 from stoker._graph.model import Arg, Complex, Enum, Node, Op, Ref
-
-_HIGHER_ORDER_MODULES = {
-    "cond": "torch._higher_order_ops.cond",
-    "while_loop": "torch._higher_order_ops.while_loop",
-    "while_loop_stack_output": "torch._higher_order_ops.while_loop",
-    "auto_functionalized": "torch._higher_order_ops.auto_functionalize",
-    "auto_functionalized_v2": "torch._higher_order_ops.auto_functionalize",
-    "with_effects": "torch._higher_order_ops.effects",
-    "run_and_save_rng_state": "torch._prims.rng_prims",
-    "run_with_rng_state": "torch._prims.rng_prims",
-}
+from stoker._torch.operators import HigherOrderOperator, OpOverload, register_higher_order
 
 
 def resolve(name: str) -> Callable[..., Any]:
@@ -31,9 +20,9 @@ def resolve(name: str) -> Callable[..., Any]:
     if name in ops.PYTHON_OPS:
         return getattr(importlib.import_module(first), rest[0])  # type: ignore[no-any-return]
     if first == "higher_order":
-        importlib.import_module(_HIGHER_ORDER_MODULES[rest[0]])
+        register_higher_order(rest[0])
     elif first == "stoker":
-        importlib.import_module("stoker._ops.recurrent")
+        importlib.import_module("stoker._torch.recurrent.operators")
     try:
         found = functools.reduce(getattr, (first, *rest), found)
     except AttributeError:

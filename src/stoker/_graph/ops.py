@@ -49,7 +49,7 @@ WRAPPERS = frozenset(
         "with_effects",
     )
 )
-# _ops/recurrent.py defines these.
+# _torch/recurrent/operators.py defines these.
 OWN = frozenset(
     f"stoker.{name}.default" for name in ("sized", "pack", "pad", "rnn", "rnn_backward")
 )

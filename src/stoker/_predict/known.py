@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stoker._errors import UnsupportedError
+from stoker._torch import modes, operators
+from stoker._torch.fakes import FakeTensor
+from stoker._torch.tensors import pytree
 
 aten: Any = torch.ops.aten
 _MOST_ELEMENTS = 1 << 18
@@ -24,7 +24,7 @@ class Known:
     def learn(self, fake: torch.Tensor, real: torch.Tensor) -> None:
         has_values = type(real) in (torch.Tensor, torch.nn.Parameter) and not real.is_meta
         if has_values and _keeps_books(real):
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
+            with modes.for_real():
                 self._values[fake] = real.detach().to("cpu", copy=True)
 
     def call(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -59,11 +59,11 @@ class Known:
 
     def _for_real(self, op: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = pytree.tree_map_only(torch.Tensor, self._values.__getitem__, (args, kwargs))
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with modes.for_real():
             return op(*args, **kwargs)
 
     def _forget_written(self, op: Any, args: Any, kwargs: Any) -> None:
-        if not op._schema.is_mutable:
+        if not operators.writes(op):
             return
         for written in pytree.tree_leaves((args[:1], kwargs.get("out"))):
             if torch.is_tensor(written) and written in self._values:

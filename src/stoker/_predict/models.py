@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from stoker import _settings
 from stoker._bundle.bundle import Bundle
@@ -21,6 +20,7 @@ from stoker._predict import graphs
 from stoker._predict.recorder import Recorder
 from stoker._predict.steps import Trace
 from stoker._predict.twins import Twins
+from stoker._torch.tensors import pytree
 
 _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _CPU = torch.device("cpu")

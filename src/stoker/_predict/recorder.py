@@ -1,31 +1,28 @@
-"""Records operators on fake tensors, which are all on the CPU. torch's private API is used here."""
+"""Records operators on fake tensors, which are all on the CPU."""
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses import fake_tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 from stoker._errors import UnsupportedError
 from stoker._fx.interpret import flatten
 from stoker._predict.known import Known
 from stoker._predict.steps import Operand, Step, Trace
+from stoker._torch import fakes, modes, operators
+from stoker._torch.tensors import has_parts, pytree, storage_number
 
 _ALLOCATIONS = ("empty", "new_empty")
 _CHECKS = ("_assert", "_functional_assert", "sym_", "is_", "_local_scalar_dense", "_has_")
 _MOST_STEPS = 2_000_000
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(modes.DispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.fake = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self.fake = fakes.mode()
         self.trace = Trace()
         self.known = Known(self.trace.notes)
         self._places: dict[int, int] = {}
@@ -73,7 +70,7 @@ class Recorder(TorchDispatchMode):
     def paused(self) -> Iterator[None]:
         before, self._paused = self._paused, True
         try:
-            with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad():
+            with modes.without_overrides(), torch.inference_mode(False), torch.no_grad():
                 yield
         finally:
             self._paused = before
@@ -91,23 +88,23 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if self._paused or op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
-        if any(kind is not FakeTensor and is_traceable_wrapper_subclass(kind) for kind in types):
+        if any(kind is not fakes.FakeTensor and has_parts(kind) for kind in types):
             return NotImplemented
         # Under inference mode, operators such as `linear` arrive whole.
-        if op.namespace == "aten" and _is_composite(op):
+        if op.namespace == "aten" and operators.is_composite(op):
             with self:
                 return op.decompose(*args, **kwargs)
         reads = self._operands((args, kwargs))
         try:
             results = self.known.call(op, args, kwargs)
-        except (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException):
+        except fakes.NEEDS_DATA:
             raise UnsupportedError(f"what follows {op} depends on the data in a tensor") from None
         self._note(op, args, kwargs, reads, results)
         return results
 
     def _note(self, op: Any, args: Any, kwargs: Any, reads: list[Operand], results: Any) -> None:
         name = op.overloadpacket.__name__
-        schema = op._schema.arguments
+        schema = operators.arguments(op)
         arguments = dict(zip((argument.name for argument in schema), args)) | kwargs
         changed = [arguments.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
         old = {operand.place for operand in reads}
@@ -138,13 +135,13 @@ class Recorder(TorchDispatchMode):
     def _operand(self, tensor: torch.Tensor) -> Operand:
         if tensor.layout != torch.strided or tensor.is_nested:
             raise UnsupportedError("sparse and nested tensors are not supported")
-        storage, trace = tensor.untyped_storage(), self.trace
-        place = self._places.get(storage._cdata)
+        storage, number, trace = tensor.untyped_storage(), storage_number(tensor), self.trace
+        place = self._places.get(number)
         if place is None:
-            place = self._places[storage._cdata] = len(trace.sizes)
+            place = self._places[number] = len(trace.sizes)
             trace.sizes.append(0)
             trace.born[place] = len(trace.steps)
-            weakref.finalize(storage, self._freed, storage._cdata).atexit = False
+            weakref.finalize(storage, self._freed, number).atexit = False
         # An `out=` argument grows.
         trace.sizes[place] = storage.nbytes()
         dtype = str(tensor.dtype).removeprefix("torch.")
@@ -152,10 +149,3 @@ class Recorder(TorchDispatchMode):
 
     def _freed(self, address: int) -> None:
         self.trace.died[self._places.pop(address)] = len(self.trace.steps)
-
-
-@functools.cache
-def _is_composite(op: Any) -> bool:
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    exists = torch._C._dispatch_has_kernel(op.name())
-    return bool(exists and has("CompositeImplicitAutograd") and not has("CPU"))

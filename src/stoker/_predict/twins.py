@@ -15,10 +15,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from stoker._predict.recorder import Recorder
+from stoker._torch import fakes, modules, operators, symbols
+from stoker._torch.tensors import has_parts, storage_number
 
 _SHARED = (
     type,
@@ -28,7 +28,7 @@ _SHARED = (
     str,
     int,
     float,
-    torch._ops.OperatorBase,
+    operators.OperatorBase,
 )
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -46,14 +46,14 @@ class Twins:
         self._globals: dict[int, dict[str, Any]] = {}
 
     def tensor(self, real: torch.Tensor, weight: bool = False) -> torch.Tensor:
-        if isinstance(real, FakeTensor) and real.fake_mode is self.recorder.fake:
+        if fakes.belongs_to(self.recorder.fake, real):
             return real
         if id(real) not in self._copies:
             with self.recorder.paused():
                 fake = self._fake(real, weight or isinstance(real, torch.nn.Parameter))
                 fake.requires_grad_(real.requires_grad)
                 if isinstance(real, torch.nn.Parameter):
-                    fake._is_param = True
+                    fakes.pass_as_parameter(fake)
                 if real.is_leaf and real.grad is not None:
                     fake.grad = self._fake(real.grad, weight=False)
             self._keep(real, fake)
@@ -97,7 +97,7 @@ class Twins:
             # Its state is not Python's.
             return value
         if isinstance(value, torch.nn.Module):
-            for buffer in filter(torch.is_tensor, value._buffers.values()):
+            for buffer in modules.own_buffers(value):
                 self.tensor(buffer, weight=True)
         if isinstance(twin, dict):
             items = [(self.of(key), self.of(item)) for key, item in value.items()]
@@ -108,7 +108,7 @@ class Twins:
             twin.clear()
             (twin.extend if isinstance(twin, list) else twin.update)(map(self.of, value))
         for name, item in list(getattr(value, "__dict__", {}).items()):
-            vars(twin)[name] = None if name == "_compiled_call_impl" else self.of(item)
+            vars(twin)[name] = None if name == modules.COMPILED_CALL else self.of(item)
         if isinstance(twin, torch.optim.Optimizer):
             self.optimizers.append(twin)
         return twin
@@ -141,17 +141,17 @@ class Twins:
         return twin
 
     def _fake(self, real: Any, weight: bool) -> torch.Tensor:
-        if is_traceable_wrapper_subclass(real) and not isinstance(real, FakeTensor):
+        if has_parts(real) and not isinstance(real, fakes.FakeTensor):
             names, context = real.__tensor_flatten__()
             parts = {name: self.tensor(getattr(real, name), weight) for name in names}
             with self.recorder.fake:
                 return real.__tensor_unflatten__(parts, context, real.shape, real.stride())
-        storage = real.untyped_storage()
-        if storage._cdata not in self._storages:
-            whole = -(-_at_hint(storage.nbytes()) // 16) * 16
-            self._storages[storage._cdata] = self.recorder.given([whole], [1], torch.uint8, weight)
-        sizes, strides = ([*map(_at_hint, each)] for each in (real.shape, real.stride()))
-        within = self._storages[storage._cdata], _at_hint(real.storage_offset())
+        storage, number = real.untyped_storage(), storage_number(real)
+        if number not in self._storages:
+            whole = -(-symbols.hint(storage.nbytes()) // 16) * 16
+            self._storages[number] = self.recorder.given([whole], [1], torch.uint8, weight)
+        sizes, strides = ([*map(symbols.hint, each)] for each in (real.shape, real.stride()))
+        within = self._storages[number], symbols.hint(real.storage_offset())
         fake = self.recorder.given(sizes, strides, real.dtype, weight, within)
         self.recorder.known.learn(fake, real)
         return fake
@@ -164,11 +164,7 @@ class Twins:
 def _uncompiled(value: Any) -> Any:
     if original := getattr(type(value), "_stoker_original", None):
         return original(value)
-    if isinstance(value, torch.nn.Module):
-        return value._modules.get("_orig_mod", value)
-    if isinstance(value, types.FunctionType) and "_torchdynamo_inline" in vars(value):
-        return vars(value)["_torchdynamo_inline"]
-    return value
+    return modules.uncompiled(value)
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
@@ -176,8 +172,3 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names_in(constant)
-
-
-def _at_hint(size: Any) -> int:
-    """A symbolic size as it was in its example, without putting a guard on it."""
-    return int(size.node.hint if isinstance(size, torch.SymInt) else size)

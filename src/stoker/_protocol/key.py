@@ -8,6 +8,7 @@ import msgspec
 from stoker._graph import codec
 from stoker._protocol import platform
 from stoker._protocol.options import Value
+from stoker._torch import versions
 
 # Raise this when the same graph would give other native code.
 # tests/protocol/test_codegen.py notices when that is due.
@@ -45,7 +46,7 @@ def local_parts(graph: bytes, target: str, options: Mapping[str, Value], gpu: st
         digest(graph),
         target,
         dict(options),
-        platform.torch_build(),
+        versions.build(),
         platform.system(),
         CODEGEN,
         gpu,

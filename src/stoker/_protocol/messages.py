@@ -87,6 +87,8 @@ class Health(msgspec.Struct, frozen=True):
     workers: int = 1
     # Whether the broker answers, if there is one.
     broker: bool | None = None
+    # The build of torch of each worker. `torch` is one of them.
+    torches: tuple[str, ...] = ()
 
 
 class Refusal(msgspec.Struct, frozen=True):
@@ -136,6 +138,14 @@ def matching(
     """The variants for these platforms whose guards hold, the best platform first."""
     fit = [v for v in variants if v.platform in platforms and expr.hold(v.guards, hints)]
     return sorted(fit, key=lambda v: (platforms.index(v.platform), len(v.guards)))
+
+
+def no_worker_has(wanted: str, builds: Sequence[str]) -> str:
+    return (
+        f"the client's torch is {wanted[:80]}, and the server builds only for {', '.join(builds)};"
+        f" start `stoker worker` with torch {wanted[:80].partition('@')[0]} on the server's broker"
+        " and store, or a `stoker serve` of its own"
+    )
 
 
 def missing_runtime(variant: Variant) -> list[str]:

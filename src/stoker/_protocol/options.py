@@ -8,7 +8,7 @@ Value = bool | int | str
 
 # Each target, with the most variants that one key may have for one platform.
 TARGETS = {"inductor": 8, "iree": 8, "xla": 256}
-# Kernels are always chosen by measuring, and a CPU has no CUDA graphs, so these build the same.
+# Kernels are always chosen by measuring, and the client records CUDA graphs, so all build the same.
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 # Inductor's options that are passed on to it, with their defaults.
 INDUCTOR: dict[str, Value] = {

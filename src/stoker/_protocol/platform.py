@@ -1,8 +1,6 @@
 """What a host can run. Nothing here starts a compiler or imports torch."""
 
-import ast
 import functools
-import importlib.util
 import mmap
 import os
 import re
@@ -12,6 +10,7 @@ import sys
 from pathlib import Path
 
 from stoker._errors import BuildError
+from stoker._torch import versions
 
 _V2 = {"cx16", "lahf_lm", "popcnt", "sse4_1", "sse4_2", "ssse3"}
 _V3 = _V2 | {"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "xsave"}
@@ -25,7 +24,6 @@ _LEVELS: dict[str, tuple[str, set[str]]] = {
     "armv8-a": ("aarch64", set()),
 }
 PLATFORMS = tuple(_LEVELS)
-TESTED_TORCH = ("2.13.0",)
 _VERSION_TAG = re.compile(rb"\0((?:GLIBC|GLIBCXX|CXXABI)_[0-9.]+)(?=\0)")
 _RUNTIME_LIBRARY = re.compile(r"/lib(?:c|m|stdc\+\+)[.-][^/]*$")
 
@@ -54,29 +52,10 @@ def same_architecture(platform: str) -> bool:
     return platform in _LEVELS and _LEVELS[platform][0] == os.uname().machine
 
 
-@functools.cache
-def torch_build() -> str:
-    """The installed torch's version and commit, or "" if there is none."""
-    try:
-        spec = importlib.util.find_spec("torch")
-    except (ImportError, ValueError):
-        spec = None
-    if spec is None or spec.origin is None:
-        return ""
-    source = Path(spec.origin).with_name("version.py").read_text()
-    fields = dict(re.findall(r"^(__version__|git_version) = (.*)$", source, re.MULTILINE))
-    version, commit = (ast.literal_eval(fields[name]) for name in ("__version__", "git_version"))
-    return f"{version}@{commit[:12]}"
-
-
-def torch_is_tested() -> bool:
-    return re.split("[+@]", torch_build())[0] in TESTED_TORCH
-
-
 def why_not_here() -> str | None:
     """Why this process can have no native code at all."""
-    if not torch_is_tested():
-        return f"torch {torch_build()} is untested; use {' or '.join(TESTED_TORCH)}"
+    if not versions.is_supported(versions.build()):
+        return f"torch {versions.build()} is untested; this stoker knows torch {versions.SUPPORTED}"
     if sys.platform != "linux" or not host_platforms():
         return "stoker builds native code only for Linux on x86-64 and Arm"
     return None

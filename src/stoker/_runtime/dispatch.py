@@ -11,6 +11,7 @@ from stoker._errors import StokerError, describe
 from stoker._graph import model
 from stoker._graph.model import Graph, Tensor
 from stoker._log import failed
+from stoker._protocol import gpus
 from stoker._runtime import openmp
 from stoker._runtime.frozen import NotPrepared
 from stoker._runtime.resolver import Resolver, resolver_for
@@ -81,7 +82,7 @@ class Dispatcher:
 
     def bind(self, args: Sequence[Any] = ()) -> Variants:
         openmp.settle()
-        gpu = ""
+        gpu = gpus.REHEARSAL * gpus.rehearsing
         if model.device_of(self.graph) == "cuda":
             device = next((a.device for a in args if torch.is_tensor(a) and a.is_cuda), None)
             gpu = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
@@ -110,6 +111,12 @@ class Dispatcher:
             return None
         runner.start()
         if loaded.trials:
+            # A check reads the results, which nobody may do while the user records a CUDA graph.
+            if (
+                self.resolver.parts.gpu.startswith("sm_")
+                and torch.cuda.is_current_stream_capturing()
+            ):
+                return None
             return checker.trial(loaded, symbols, args, self.uncompiled)
         if len(table.routes) >= MAX_REMEMBERED:
             table.routes.clear()

@@ -1,11 +1,11 @@
 """What a trace assumes of its inputs' memory, and Dynamo does not guard."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 
-_storage_of = torch._C._storage_address  # type: ignore[attr-defined]
+from stoker._torch.tensors import has_storage, storage_number
 
 
 def signature_reader(
@@ -21,7 +21,7 @@ def signature_reader(
     written_at = [at for at, place in enumerate(tensors) if place in written]
 
     def signature(args: Sequence[Any]) -> Hashable:
-        storages = [_storage_of(args[place]) for place in tensors] if written_at else []
+        storages = [storage_number(args[place]) for place in tensors] if written_at else []
         shared = []
         if len(set(storages)) < len(storages):
             targets = {storages[at] for at in written_at}
@@ -50,10 +50,6 @@ def span(tensor: torch.Tensor) -> int:
 
 def layout(tensor: torch.Tensor) -> tuple[Hashable, ...]:
     return tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-
-
-def has_storage(value: object) -> TypeGuard[torch.Tensor]:
-    return isinstance(value, torch.Tensor) and torch._C._has_storage(value)
 
 
 def is_plain(value: object) -> bool:

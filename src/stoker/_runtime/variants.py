@@ -79,7 +79,8 @@ class Variants:
                 frozen = Frozen(codec.decode(blobs["prepare"]), self.row)
                 graph = msgspec.structs.replace(graph, inputs=graph.inputs + frozen.prepare.outputs)
             with runner.unforkable():
-                return Loaded(variant, _targets.load(self.settings.target, graph, blobs), frozen)
+                artifact = _targets.load(self.settings.target, graph, blobs, self.settings.replays)
+            return Loaded(variant, artifact, frozen)
         except MemoryError:
             raise
         except Exception as error:

@@ -1,7 +1,6 @@
 """Noticing that weights have changed, and holding weights without keeping them alive."""
 
 import ctypes
-import operator
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -10,8 +9,8 @@ import numpy
 import torch
 
 from stoker._runtime.overlap import span
+from stoker._torch.tensors import write_counts
 
-_version_of = operator.attrgetter("_version")
 _RUN_BYTES = 32
 # Where a weight is sampled: at its ends, and at steps of the golden ratio, which no row's length
 # or block's size lines up with.
@@ -63,11 +62,7 @@ def _is_readable(weight: torch.Tensor) -> bool:
 
 
 def _marks(weights: Sequence[torch.Tensor]) -> list[int]:
-    try:
-        versions = [*map(_version_of, weights)]
-    except RuntimeError:
-        versions = [0 if weight.is_inference() else weight._version for weight in weights]
-    return [*versions, *map(torch.Tensor.data_ptr, weights)]
+    return [*write_counts(weights), *map(torch.Tensor.data_ptr, weights)]
 
 
 def _runs_of(start: int, size: int) -> list[int]:

@@ -3,7 +3,7 @@
 from stoker._errors import FormatError, SettingError
 from stoker._graph import codec, expr, model
 from stoker._graph.model import Graph, Tensor
-from stoker._protocol import key, messages, options
+from stoker._protocol import gpus, key, messages, options
 from stoker._protocol.messages import BuildRequest
 
 
@@ -21,7 +21,9 @@ def admit(body: bytes) -> BuildRequest:
     same_options = codec.pack(parts.options) == codec.pack(build_options)
     if parts.graph != key.digest(request.graph) or not same_options:
         raise FormatError("the key does not belong to this graph and these options")
-    if (model.device_of(graph) == "cuda") != bool(parts.gpu) or len(parts.gpu) > 16:
+    if (model.device_of(graph) == "cuda") == (parts.gpu in ("", gpus.REHEARSAL)) or len(
+        parts.gpu
+    ) > 16:
         raise FormatError("a CUDA graph, and no other, names a GPU capability")
     return request
 

@@ -21,6 +21,7 @@ from stoker._server.admission import admit
 from stoker._server.jobs import Jobs
 from stoker._server.lookups import Lookups
 from stoker._store import Store
+from stoker._torch import versions
 from stoker._worker.record import Job, Offer, QueueFullError, able
 
 _MAX_POLL_SECONDS, _MAX_UPLOAD_SECONDS, _RETRY_SECONDS = 30, 60, 5
@@ -72,7 +73,7 @@ def create_app(jobs: Jobs, store: Store, tokens: Tokens) -> ASGIApp:
         return _json(
             messages.Health(
                 pid=os.getpid(),
-                torch=first.torch if first else platform.torch_build(),
+                torch=first.torch if first else versions.build(),
                 system=first.system if first else platform.system(),
                 compiler=any(offer.targets.get("inductor", "") is None for offer in now.workers),
                 queued=now.count("queued"),
@@ -83,6 +84,7 @@ def create_app(jobs: Jobs, store: Store, tokens: Tokens) -> ASGIApp:
                 misses=int(now.total("misses")),
                 workers=len(now.workers),
                 broker=now.broker,
+                torches=tuple(sorted({offer.torch for offer in now.workers})),
             )
         )
 

@@ -69,9 +69,9 @@ def build(graph: Graph, request: BuildRequest) -> Built:
     return built
 
 
-def load(target: str, graph: Graph, blobs: Mapping[str, bytes]) -> Artifact:
+def load(target: str, graph: Graph, blobs: Mapping[str, bytes], replays: bool = False) -> Artifact:
     module = importlib.import_module(f"stoker._targets.{target}.load")
     if target == "inductor":
-        return cast(Artifact, module.load(graph, blobs))
+        return cast(Artifact, module.load(graph, blobs, replays))
     call = importlib.import_module("stoker._targets.mlir.call")
     return cast(Artifact, call.artifact(graph, blobs, module.executable))

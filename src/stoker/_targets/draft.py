@@ -12,6 +12,7 @@ from stoker._fx import interpret, names
 from stoker._graph import model, ops
 from stoker._graph.expr import Expr, evaluate
 from stoker._graph.model import Block, Enum, Graph, Input, Int, Node, Ref, Result, Tensor
+from stoker._torch.tensors import storage_number
 
 # The example of a value that depends on data, or that only the client can compute.
 UNKNOWN: Any = object()
@@ -45,7 +46,7 @@ class Value:
 
     def storages(self) -> set[int]:
         leaves = interpret.flatten(self.example)
-        return {leaf.untyped_storage()._cdata for leaf in leaves if torch.is_tensor(leaf)}
+        return {storage_number(leaf) for leaf in leaves if torch.is_tensor(leaf)}
 
     def is_view(self) -> bool:
         if self.op == "operator.getitem":

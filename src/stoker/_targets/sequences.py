@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stoker._torch.symbols import assume
+
 aten = torch.ops.aten
 
 
@@ -21,7 +23,7 @@ def check_descending(sizes: Tensor) -> None:
 def sized(count: Tensor) -> Tensor:
     _check(count > 0)
     size: Any = count.item()
-    torch._check(size >= 1)
+    assume(size >= 1)
     return count.new_empty((size, 0))
 
 

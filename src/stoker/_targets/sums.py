@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from stoker._torch.symbols import surely
 
 aten = torch.ops.aten
 _SHORT_SUM = 32
@@ -15,7 +16,8 @@ def would_drift(tensor: torch.Tensor, dims: Any, dtype: torch.dtype | None) -> b
     dims = dims or range(tensor.dim())
     terms = math.prod(tensor.shape[dim] for dim in dims) if tensor.dim() else 1
     single = tensor.dtype == torch.float32 and dtype in (None, torch.float32)
-    return single and not statically_known_true(terms <= _SHORT_SUM)
+    # A GPU adds up in a tree anyway, and many take 32 times as long over float64.
+    return single and tensor.is_cpu and not surely(terms <= _SHORT_SUM)
 
 
 def _accumulated_in_float64(op: Callable[..., Any]) -> Callable[..., Any]:

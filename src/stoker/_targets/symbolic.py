@@ -4,22 +4,16 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
-from unittest.mock import patch
 
-import sympy
 import torch
-from torch._dynamo.source import ConstantSource
-from torch._subclasses import FakeTensorMode
-from torch.fx.experimental import _config as shapes_config
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._sympy.numbers import int_oo
 
 from stoker._errors import BuildError
 from stoker._fx.sizes import from_sympy
 from stoker._graph.expr import Apply, Expr, Sym, evaluate, hold
 from stoker._graph.model import Graph, Int, Tensor
-from stoker._ops import switches
 from stoker._targets import SCALARS
+from stoker._torch import fakes, switches
+from stoker._torch.symbols import Shapes, size_oblivious
 
 # Python's own would settle a symbol's value by looking at it.
 _SYMBOLIC = {
@@ -60,11 +54,13 @@ class Examples:
         torch.set_default_dtype(getattr(torch, graph.default_dtype))
         switches.apply(graph.switches)
         self.graph = graph
-        self.env = ShapeEnv(duck_shape=False, prefer_deferred_runtime_asserts_over_guards=False)
-        self.mode = FakeTensorMode(shape_env=self.env)
-        made = [] if concrete else [self._symbol(place, hint) for place, hint in enumerate(hints)]
-        self.symbols: list[Any] = list(hints) if concrete else made
-        self.numbers = {symbol.node._expr: place for place, symbol in enumerate(made)}
+        self.shapes = Shapes()
+        self.mode = fakes.mode(self.shapes)
+        self.symbols: list[Any] = list(hints)
+        self.numbers: dict[Any, int] = {}
+        for place, (hint, lower) in enumerate(() if concrete else zip(hints, graph.symbols)):
+            self.symbols[place], symbol = self.shapes.new(f"symbol{place}", hint, lower)
+            self.numbers[symbol] = place
         self.args: list[Any] = list(self.symbols)
         with self.mode:
             for spec in graph.inputs:
@@ -73,19 +69,9 @@ class Examples:
                 elif not isinstance(spec, Int) and spec.kind != "none":
                     self.args.append(torch.empty((), dtype=scalar_dtype(spec.kind)))
 
-    def _symbol(self, place: int, hint: int) -> Any:
-        source, lower = ConstantSource(f"symbol{place}"), self.graph.symbols[place]
-        if lower == 2:
-            symbol = self.env.create_symbol(hint, source, DimDynamic.DYNAMIC)
-        else:
-            symbol = self.env.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
-            if lower == 0:
-                self.env.constrain_symbol_range(symbol, 0, int_oo)
-        return self.env.create_symintnode(symbol, hint=hint, source=source)
-
     def oblivious(self) -> AbstractContextManager[object]:
         """Has torch trace as the client did, with or without sizes that may be 0 or 1."""
-        return patch.object(shapes_config, "backed_size_oblivious", 0 in self.graph.symbols)
+        return size_oblivious(0 in self.graph.symbols)
 
     def graph_inputs(self, args: Sequence[Any]) -> list[Any]:
         """The graph's own inputs, from the compiled function's arguments."""
@@ -102,16 +88,11 @@ class Examples:
 
     def guards(self) -> tuple[Expr, ...]:
         """All that was assumed of the symbols. Native code checks none of it."""
-        facts = [guard.expr for guard in self.env.guards]
-        for symbol in self.numbers:
-            if symbol in self.env.replacements:
-                facts.append(sympy.Eq(symbol, self.env.replacements[symbol], evaluate=False))
-        guards = [from_sympy(fact, self.numbers) for fact in facts]
+        guards = [from_sympy(fact, self.numbers) for fact in self.shapes.assumed(self.numbers)]
         for symbol, place in self.numbers.items():
-            bounds = self.env.var_to_range[symbol]
-            for op, bound in (("ge", bounds.lower), ("le", bounds.upper)):
-                if isinstance(bound, sympy.Integer):
-                    guards.append(Apply(op, (Sym(place), int(bound))))
+            for op, bound in zip(("ge", "le"), self.shapes.bounds(symbol)):
+                if bound is not None:
+                    guards.append(Apply(op, (Sym(place), bound)))
         return tuple(dict.fromkeys(guard for guard in guards if guard is not True))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stoker._trace import identity
+from stoker._torch.guards import identity
 
 _MAX_DEPTH = 6
 _MAX_VALUES = 4096

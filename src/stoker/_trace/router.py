@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from stoker._errors import RecompileError
-from stoker._protocol import platform
 from stoker._runtime import ledger
 from stoker._runtime.ledger import Row
 from stoker._runtime.tasks import runner
 from stoker._settings import Settings
-from stoker._trace import calls, entry, saved
+from stoker._torch import entry
+from stoker._trace import calls, saved
 from stoker._trace.record import Declined
 from stoker._trace.scheduler import MAX_CHILDREN, Scheduler, Snapshot, snapshots
 from stoker._trace.table import Table
@@ -84,8 +84,6 @@ class Router:
             return self._eager(row, args, kwargs)
         if reason := entry.why_disabled():
             return self._excused(reason, args, kwargs)
-        if reason := platform.why_not_here():
-            return self._eager(self._never(reason), args, kwargs)
         traces: Iterable[Trace] = ()
         if self.table.has_unread or self.table.traces is not tried:
             traces = self.table.everything()

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from stoker._errors import CorruptError, StokerError
 from stoker._paths import write_atomically
-from stoker._protocol import platform
 from stoker._settings import Settings
+from stoker._torch import versions
 from stoker._trace import record
 from stoker._trace.record import Envelope
 
@@ -20,7 +20,7 @@ MAX_FILES = 64
 
 
 def folder(home: Path, identity: str) -> Path:
-    parts = (identity, sys.version, platform.torch_build(), record.VERSION)
+    parts = (identity, sys.version, versions.build(), record.VERSION)
     return home / "traces" / hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 

@@ -13,6 +13,7 @@ from stoker._log import count, failed, log, warn_once
 from stoker._runtime import ledger
 from stoker._runtime.children import Child
 from stoker._runtime.tasks import Task, runner
+from stoker._torch import cuda
 from stoker._trace import calls, saved
 from stoker._trace.calls import Case
 from stoker._trace.record import Envelope, Traced
@@ -185,9 +186,13 @@ class Scheduler:
             # A trace that arrived while this child waited may serve its call already.
             if any(not e.missing and self.table.open(e).holds(*call) for e in newer):
                 return Traced()
-            from stoker._trace.tracer import child
+            # A child can use no GPU once its parent has so much as asked for one. Elsewhere Dynamo
+            # would start CUDA only to save the state of its generator.
+            if hides_gpus := cuda.may_see_gpus():
+                cuda.hide()
+            from stoker._trace import tracer
 
-            traced = child.trace(call, tensors, varying, history, self.dynamic)
+            traced = tracer.trace(call, tensors, varying, history, self.dynamic, hides_gpus)
             assert traced.envelope is not None
             if not self.table.open(traced.envelope).holds(*call):
                 raise UnsupportedError("its guards do not hold for the call that was traced")

@@ -24,7 +24,7 @@ from stoker._runtime import overlap
 from stoker._runtime.dispatch import Dispatcher
 from stoker._runtime.tasks import runner
 from stoker._settings import Settings
-from stoker._trace import conditions, identity
+from stoker._torch.guards import conditions, identity
 from stoker._trace.record import Declined, Envelope, Record
 
 _MAX_TWINS = 4

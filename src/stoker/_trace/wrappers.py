@@ -9,12 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import _symbolic_trace
 
 from stoker import _settings
 from stoker._errors import SettingError
-from stoker._runtime import openmp
-from stoker._trace.router import Router
+from stoker._protocol import platform
+from stoker._runtime import ledger, openmp
+from stoker._settings import Settings
+from stoker._torch import modules
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
@@ -36,9 +37,20 @@ def wrap(model: Any, arguments: dict[str, Any]) -> Any:
     if isinstance(model, torch.nn.Module):
         return _wrap_module(model, arguments)
     # As for torch.compile, the outermost of `compile` and `disable` decides.
-    while getattr(model, "_torchdynamo_wrapper_id", None) == id(model):
-        model = model._torchdynamo_orig_callable
-    return Compiled(model, arguments)
+    return Compiled(modules.innermost(model), arguments)
+
+
+class _Eager:
+    """In the router's place, where there can be no native code."""
+
+    def __init__(self, function: Callable[..., Any], reason: str, settings: Settings) -> None:
+        self.function, self.reason, self.off = function, reason, settings.policy == "off"
+        self.strict = settings.strict and not self.off
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        ledger.uncompiled(name, self.reason, self.strict, failure=not self.off).count_eager()
+        return self.function(*args, **kwargs)
 
 
 class Compiled:
@@ -46,9 +58,15 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         self._function, self._arguments = function, arguments
         settings = _settings.read(arguments.get("options"), arguments.get("mode"))
-        self._router = Router(function, arguments, settings)
-        # By these, torch.compiler.disable finds the function.
-        self._torchdynamo_orig_callable, self._torchdynamo_wrapper_id = function, id(self)
+        self._router: Any
+        if reason := platform.why_not_here():
+            self._router = _Eager(function, reason, settings)
+        else:
+            # It uses torch's private API, so it waits for the check of its version.
+            from stoker._trace.router import Router
+
+            self._router = Router(function, arguments, settings)
+        vars(self).update(modules.marks_of_a_wrapper(function, id(self)))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Inside another trace this is just more code.
@@ -82,7 +100,7 @@ def _wrap_module(model: torch.nn.Module, arguments: dict[str, Any]) -> torch.nn.
 
     # These reach the model through the instance, because a class is freed only by a collection.
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _symbolic_trace._is_fx_tracing_flag:
+        if modules.is_fx_tracing():
             # FX looks for the module that is called among its root's, which has only this one.
             return kind.__call__(self, *args, **kwargs)
         return self._stoker_call(*args, **kwargs)
@@ -110,8 +128,9 @@ def _wrap_module(model: torch.nn.Module, arguments: dict[str, Any]) -> torch.nn.
             forward=forward,
             __reduce_ex__=lambda self, _: (wrap, (self._stoker_call._function, arguments)),
             _stoker_original=lambda self: self._stoker_call._function,
-            _torchdynamo_orig_callable=property(lambda self: self._stoker_call._function),
-            _torchdynamo_wrapper_id=property(id),
+            **modules.marks_of_a_wrapper(
+                property(lambda self: self._stoker_call._function), property(id)
+            ),
         )
 
     wrapper: torch.nn.Module = object.__new__(types.new_class(kind.__name__, (kind,), {}, members))

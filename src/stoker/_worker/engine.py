@@ -1,4 +1,4 @@
-"""Runs jobs on this machine, each forked from a warm parent. This process imports no torch."""
+"""Runs jobs on this machine, each in a process of its own. This process imports no torch."""
 
 import contextlib
 import multiprocessing
@@ -58,7 +58,7 @@ class Engine:
             (folder / "request").write_bytes(codec.pack(request))
             (folder / "log").touch()
             try:
-                self._run(folder)
+                self._run(folder, on_gpu=bool(request.parts.gpu))
                 outcome = codec.unpack((folder / "outcome").read_bytes(), job.Outcome, "outcome")
                 if outcome.built is None:
                     raise BuildError(outcome.reason)
@@ -74,8 +74,10 @@ class Engine:
                 _remove_old_toolchains()
             return outcome.built, outcome.seconds, _tail(folder / "log")
 
-    def _run(self, folder: Path) -> None:
-        process = self._context.Process(target=job.run, args=(str(folder),))
+    def _run(self, folder: Path, on_gpu: bool) -> None:
+        # The warm parent sees no GPU, and neither does a process that is forked from it.
+        context = multiprocessing.get_context("spawn") if on_gpu else self._context
+        process = context.Process(target=job.run, args=(str(folder),))
         with self._starting:
             if self.closed.is_set():
                 raise BuildError("the worker is stopping", cause="killed")

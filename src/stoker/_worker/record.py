@@ -1,9 +1,7 @@
 """What is known of a job, and what a worker can build."""
 
-import functools
 import os
 import socket
-import subprocess
 from collections.abc import Sequence
 from typing import Literal
 
@@ -11,8 +9,9 @@ import msgspec
 
 from stoker import _targets
 from stoker._errors import BuildError, StokerError, UnreachableError
-from stoker._protocol import key, options, platform
-from stoker._protocol.messages import BuildRequest, BuildStatus, Variant
+from stoker._protocol import gpus, key, options, platform
+from stoker._protocol.messages import BuildRequest, BuildStatus, Variant, no_worker_has
+from stoker._torch import versions
 
 # Why a job can fail. These are a metric's labels, so the list is closed.
 CAUSES = ("compiler", "crash", "timeout", "memory", "output", "variants", "killed", "storage")
@@ -92,6 +91,8 @@ class Offer(msgspec.Struct, frozen=True):
     public_key: str | None
     # The oldest client that can load its code, if that is not only its own release.
     oldest_codegen: int | None = None
+    # What keeps it from building for the GPUs that it has.
+    gpu_lack: str | None = None
 
     @classmethod
     def here(cls, slots: int, public_key: str | None, levels: Sequence[str] = ()) -> "Offer":
@@ -101,17 +102,19 @@ class Offer(msgspec.Struct, frozen=True):
             platform.compiler()
         except BuildError as error:
             lacks["inductor"] = str(error)
+        gpu_lack = gpus.lack() if gpus.present() else None
         return cls(
             worker_name(),
             slots,
-            platform.torch_build(),
+            versions.build(),
             platform.system(),
             key.CODEGEN,
             tuple(filter(platform.same_architecture, levels or platform.PLATFORMS)),
             lacks,
-            _gpus(),
+            (gpus.REHEARSAL,) if gpus.rehearsing else () if gpu_lack else gpus.present(),
             public_key,
             key.OLDEST_CODEGEN,
+            gpu_lack,
         )
 
     @property
@@ -130,13 +133,15 @@ class Offer(msgspec.Struct, frozen=True):
         ]
 
     def objection(self, parts: key.Parts, level: str) -> str | None:
-        for name in ("torch", "system", "codegen"):
+        for name in ("system", "codegen"):
             theirs, ours = getattr(parts, name), getattr(self, name)
             if theirs not in (self._codegens if name == "codegen" else [ours]):
                 return f"the client's {name} is {str(theirs)[:80]}, the server's is {ours}"
         if level not in self.platforms:
             only = ", ".join(self.platforms)
             return f"a {self.system} worker cannot build for {level[:80]!r}, only for {only}"
+        if parts.gpu and self.gpu_lack:
+            return f"the worker has a GPU, but to build for it, it needs {self.gpu_lack}"
         if parts.gpu and parts.gpu not in self.gpus:
             return f"a CUDA graph needs a worker with a GPU of capability {parts.gpu}"
         return self.targets.get(parts.target, f"no worker knows the target {parts.target}")
@@ -150,6 +155,10 @@ def able(offers: Sequence[Offer], job: Job | BuildRequest) -> list[Offer]:
     """Those that can build it. Raises, with the reason, if there are none."""
     if not offers:
         raise UnreachableError("no worker is running; start `stoker worker`")
+    builds = sorted({offer.torch for offer in offers})
+    if job.parts.torch not in builds:
+        raise BuildError(no_worker_has(job.parts.torch, builds))
+    offers = [offer for offer in offers if offer.torch == job.parts.torch]
     objections = [offer.objection(job.parts, job.platform) for offer in offers]
     if all(objections):
         raise BuildError("; ".join(list(dict.fromkeys(map(str, objections)))[:3]))
@@ -158,13 +167,3 @@ def able(offers: Sequence[Offer], job: Job | BuildRequest) -> list[Offer]:
 
 def _queue(level: str, target: str, gpu: str, torch: str, codegen: int) -> str:
     return f"{level}_{target}_{key.digest(repr((gpu, torch, codegen)).encode())[:12]}"
-
-
-@functools.cache
-def _gpus() -> tuple[str, ...]:
-    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    try:
-        listed = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return ()
-    return tuple(sorted({f"sm_{row.replace('.', '')}" for row in listed.stdout.split()}))

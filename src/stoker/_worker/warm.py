@@ -1,4 +1,4 @@
-"""Imported once by the parent that every job is forked from."""
+"""Imported once by the parent that every job for a CPU is forked from."""
 
 import os
 import traceback
@@ -6,12 +6,13 @@ import traceback
 from stoker._paths import runtime_dir
 
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(runtime_dir() / "inductor")
-# Asking for a GPU in the usual way would make the parent unfit to fork.
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 try:
     import torch
 
-    # A process that has run a parallel kernel cannot fork safely.
+    from stoker._torch import cuda
+
+    # A process that has started CUDA, or run a parallel kernel, cannot fork safely.
+    cuda.hide()
     torch.set_num_threads(1)
 
     from stoker._targets.inductor import build

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.testing._comparison import default_tolerances
 
 from stoker._fx import interpret, names
 from stoker._graph import ops
 from stoker._graph.model import Arg, Enum, Node
+from stoker._torch import operators, tensors
 
 # Runs the graph again on fresh inputs, each through a function, and gives what is compared.
 Rerun = Callable[[interpret.Lowering, Callable[[Any], Any]], Sequence[Any]]
@@ -72,7 +72,7 @@ def _wrong(ours: torch.Tensor, theirs: torch.Tensor, lenient: bool) -> torch.Ten
     """Which elements are not close, if any."""
     if not (ours.is_floating_point() or ours.is_complex()) or not ours.numel():
         return None if torch.equal(ours, theirs) else ours != theirs
-    relative, absolute = default_tolerances(ours.dtype)
+    relative, absolute = tensors.tolerances(ours.dtype)
     if lenient and ours.itemsize > 1:
         slack = torch.finfo(ours.dtype).eps * (256 if ours.itemsize > 2 else 2)
         relative, absolute = max(relative, slack), absolute + slack * _typical(theirs)
@@ -168,8 +168,8 @@ class _Shaken(interpret.Lowering):
         function = super().function(node)
         if node.op not in ops.tensor_ops():
             return function
-        name, schema = node.op.split(".")[1], names.resolve(node.op)._schema  # type: ignore[attr-defined]
-        if any(result.alias_info for result in schema.returns):
+        name = node.op.split(".")[1]
+        if operators.returns_views(names.resolve(node.op)):
             return function
 
         def shaken(*args: Any, **kwargs: Any) -> Any:

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd.grad_mode import _unsafe_preserve_version_counter
-from torch.utils import _pytree as pytree
 
 from stoker._errors import describe
 from stoker._fx import interpret, names
@@ -19,6 +17,7 @@ from stoker._log import log
 from stoker._runtime.checks import differences
 from stoker._runtime.checks.examples import with_copies
 from stoker._targets import NativeError, Run
+from stoker._torch.tensors import pytree, uncounted_writes
 
 Uncompiled = Callable[[list[Any]], Sequence[Any]]
 
@@ -70,12 +69,25 @@ def run(
     graph: Graph, native: Run, uncompiled: Uncompiled, args: list[Any], exacting: bool
 ) -> Outcome:
     """`exacting` is verify=True, under which custom operators run in both, natively first."""
+    gpus = {arg.device for arg in args if torch.is_tensor(arg) and arg.is_cuda}
+    # A graph names no GPU by its index, so it runs on the current one.
+    with torch.cuda.device(*gpus) if gpus else contextlib.nullcontext():
+        return _run(graph, native, uncompiled, args, exacting, gpus)
+
+
+def _run(
+    graph: Graph,
+    native: Run,
+    uncompiled: Uncompiled,
+    args: list[Any],
+    exacting: bool,
+    gpus: set[torch.device],
+) -> Outcome:
     written = sorted(model.mutated_inputs(graph))
     used = {node.op for node in model.walk(graph.body)}
     custom = any(map(ops.is_opaque, used))
     draws = custom or any(map(names.is_random, used))
     tape = _Tape() if custom and not exacting else None
-    gpus = {arg.device for arg in args if torch.is_tensor(arg) and arg.is_cuda}
     start = _streams(gpus) if draws else []
 
     def observed(
@@ -114,9 +126,7 @@ def run(
     early = natively() if exacting else None
     began = time.thread_time()
     # The caller counts the writes, as it does for native code.
-    with _unsafe_preserve_version_counter(
-        tuple(args[at] for at in written if not args[at].is_inference())
-    ):
+    with uncounted_writes(args[at] for at in written):
         results, expected = observed(interpret.Uncompiled(graph.body) if tape else uncompiled, args)
     outcome, seconds = Outcome(results), time.thread_time() - began
     try:

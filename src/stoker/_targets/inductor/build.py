@@ -5,16 +5,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._inductor.exc import InductorError
 
 from stoker._errors import BuildError
 from stoker._graph import codec, expr
 from stoker._graph.model import Block, Graph, Node, Ref, Tensor
-from stoker._protocol import options, platform
+from stoker._protocol import gpus, options, platform
 from stoker._protocol.messages import BuildRequest
 from stoker._targets import Built, symbolic
-from stoker._targets.inductor import generate, passes, source, toolchain
+from stoker._targets.inductor import calls, passes, toolchain
+from stoker._targets.inductor.faults import apply as faults
 from stoker._targets.inductor.retrace import Function
+from stoker._torch.inductor import container, fallbacks, pipeline, source
 
 
 class _Generated(NamedTuple):
@@ -26,8 +27,7 @@ class _Generated(NamedTuple):
 def build(graph: Graph, request: BuildRequest) -> Built:
     platform.compiler()
     if request.parts.gpu:
-        _check_gpu(request.parts.gpu)
-        return build_with_stock_runtime(graph, request)
+        return _build_for_gpu(graph, request)
     _, (function, code, prepare) = symbolic.for_any_size(
         graph, request.hints, lambda hints: _generate(graph, hints, request)
     )
@@ -41,24 +41,33 @@ def build(graph: Graph, request: BuildRequest) -> Built:
     )
 
 
-def _check_gpu(wanted: str) -> None:
+def _build_for_gpu(graph: Graph, request: BuildRequest) -> Built:
+    on_gpu = request.parts.gpu != gpus.REHEARSAL
+    if on_gpu:
+        _use_gpu(request.parts.gpu)
+
+    def generate(hints: Sequence[int]) -> tuple[symbolic.Examples, tuple[Function, bytes]]:
+        function = Function(symbolic.Examples(graph, hints))
+        with function.examples.oblivious():
+            job = _job(function, request.platform, request.parts.options)
+            return function.examples, (function, container.library(job, on_gpu))
+
+    _, (function, model) = symbolic.for_any_size(graph, request.hints, generate)
+    runtime = toolchain.runtime_library(request.platform)
+    return Built(
+        blobs={"library": runtime, "model": model, "manifest": codec.pack(function.manifest())},
+        notes={},
+        guards=function.examples.guards(),
+        needs=platform.runtime_needs(runtime + model),
+    )
+
+
+def _use_gpu(wanted: str) -> None:
     for device in range(torch.cuda.device_count()):
         if "sm_{}{}".format(*torch.cuda.get_device_capability(device)) == wanted:
             torch.cuda.set_device(device)
             return
     raise BuildError(f"a CUDA graph needs a worker with a GPU of capability {wanted}")
-
-
-def build_with_stock_runtime(graph: Graph, request: BuildRequest) -> Built:
-    """stoker's own runtime has no streams or kernel images, so a GPU gets AOTInductor's."""
-    function = Function(symbolic.Examples(graph, request.hints))
-    library = generate.stock_library(function, request.platform, _inductor_options(request))
-    return Built(
-        blobs={"stock library": library, "manifest": codec.pack(function.manifest())},
-        notes={},
-        guards=function.examples.guards(),
-        needs=platform.runtime_needs(library),
-    )
 
 
 def _generate(
@@ -67,20 +76,26 @@ def _generate(
     def with_options(given: Mapping[str, Any]) -> tuple[symbolic.Examples, _Generated]:
         optimised, prepare = passes.optimise(graph, hints, request.platform, given)
         function = Function(symbolic.Examples(optimised, hints))
-        sources = generate.sources(function, request.platform, _inductor_options(request))
-        return function.examples, _Generated(function, source.assemble(*sources), prepare)
+        with function.examples.oblivious():
+            code = source.generate(_job(function, request.platform, request.parts.options))
+        return function.examples, _Generated(function, code, prepare)
 
     try:
         return with_options(request.parts.options)
-    except (InductorError, ValueError) as error:
+    except (pipeline.LoweringError, ValueError) as error:
         # Inductor cannot simplify every symbolic stride that comes of moving channels last,
         # and some decompositions view their operand as though it had the traced strides.
         print(f"Keeping the traced layouts, after: {error}")
         return with_options({**request.parts.options, "layout_optimization": False})
 
 
-def _inductor_options(request: BuildRequest) -> dict[str, Any]:
-    return {name: v for name, v in request.parts.options.items() if name in options.INDUCTOR}
+def _job(function: Function, level: str, given: Mapping[str, Any]) -> pipeline.Job:
+    chosen = {name: value for name, value in given.items() if name in options.INDUCTOR}
+    patches = (*faults.PATCHES, fallbacks.written_by(calls.write_call), fallbacks.conforming)
+    examples = function.examples
+    return pipeline.Job(
+        function, examples.args, examples.mode, level, chosen | faults.OPTIONS, patches
+    )
 
 
 def warm_up() -> None:
@@ -92,6 +107,6 @@ def warm_up() -> None:
         Node("aten._softmax.default", (Ref(2), 1, False)),
     )
     graph = Graph(codec.VERSION, "float32", (2,), (matrix,), Block(1, nodes, (Ref(3),)), (None,))
-    generate.sources(Function(symbolic.Examples(graph, [8])), platform.host_platforms()[0], {})
+    source.generate(_job(Function(symbolic.Examples(graph, [8])), platform.host_platforms()[0], {}))
     # Or each job's collector would walk, and so copy, all that the parent has made.
     gc.freeze()

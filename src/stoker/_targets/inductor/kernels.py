@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import is_contiguous_or_false
 
-from stoker._ops import recurrent
+from stoker._torch.recurrent import operators as recurrent
+from stoker._torch.symbols import is_surely_contiguous
 
 # The colon keeps these names off the allow-list, so only a pass can put them in a graph.
 LINEAR, CONVOLVE, ATTEND = "kernel:linear", "kernel:convolve", "kernel:attend"
@@ -79,7 +79,7 @@ def _recur_result(x: Tensor, batch_sizes: Any, h: Tensor, c: Tensor | None, *_: 
 
 def dense(tensor: Tensor | None) -> Tensor | None:
     # Asking `contiguous` would put a guard on every size that could be 1.
-    if tensor is None or is_contiguous_or_false(tensor):
+    if tensor is None or is_surely_contiguous(tensor):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 

@@ -1,12 +1,7 @@
 """Loading and calling an artifact. This half needs no compiler, no Dynamo and no disk."""
 
-import _ctypes
 import ctypes
 import functools
-import itertools
-import os
-import sys
-import weakref
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,28 +12,27 @@ from stoker._fx import interpret
 from stoker._graph import codec, model
 from stoker._graph.expr import evaluate
 from stoker._graph.model import Graph, Int, Tensor
-from stoker._protocol.key import digest
 from stoker._targets import Artifact, NativeError, Run
-from stoker._targets.inductor import stock
+from stoker._targets.inductor import libraries
 from stoker._targets.inductor.manifest import Manifest, Site, arranger
 
-# The kinds of input, as runtime.cpp numbers them.
+# The kinds of input and the flags of a tensor, as runtime.cpp numbers them.
 _TENSOR, _INT = 1, 2
+_WRITTEN, _ON_DEVICE = 1, 2
 _SCALARS = {"none": 0, "float": 3, "bool": 4, "int": 5}
 _SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
-_libraries: "weakref.WeakValueDictionary[str, _Library]" = weakref.WeakValueDictionary()
-_files = itertools.count(1)
 
 
-def load(graph: Graph, blobs: Mapping[str, bytes]) -> Artifact:
+def load(graph: Graph, blobs: Mapping[str, bytes], replays: bool) -> Artifact:
     manifest = codec.unpack(blobs["manifest"], Manifest, "manifest")
-    if "stock library" in blobs:
-        return stock.load(graph, manifest, _memory_file(blobs["stock library"])[1])
-    name = digest(blobs["library"])
-    library = _libraries.get(name) or _libraries.setdefault(name, _Library(blobs["library"]))
+    library: Any = libraries.runtime(blobs["library"])
+    if "model" in blobs:
+        from stoker._targets.inductor import cuda
+
+        library = cuda.Launcher(library, graph, manifest, blobs["model"], replays)
     sites = [_site(site) for site in manifest.sites]
     arrange = arranger(manifest)
-    rows = list(_rows(graph))
+    rows = list(_rows(graph, launched="model" in blobs))
 
     def run_site(number: int, values: list[Any]) -> list[torch.Tensor]:
         return sites[number](values)
@@ -61,45 +55,14 @@ def load(graph: Graph, blobs: Mapping[str, bytes]) -> Artifact:
     return for_symbols
 
 
-class _Library:
-    """A loaded artifact, which is unloaded with the last graph that uses it."""
-
-    def __init__(self, data: bytes) -> None:
-        descriptor, path = _memory_file(data)
-        try:
-            library = ctypes.PyDLL(path)
-        finally:
-            os.close(descriptor)
-        entry = library["stoker_entry"]
-        entry.argtypes, entry.restype = (ctypes.py_object, ctypes.c_ssize_t), ctypes.py_object
-        # Nothing else may keep this function, which cannot even be freed without the library.
-        self.run = entry(torch.Tensor, object.__basicsize__)
-        self._handle = library._handle
-
-    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        # At exit a daemon thread may still be inside.
-        if not exiting() and hasattr(self, "_handle"):
-            del self.run
-            _ctypes.dlclose(self._handle)
-
-
-def _memory_file(data: bytes) -> tuple[int, str]:
-    """A descriptor of these bytes that needs no disk, and a path to it. The dynamic loader would
-    answer a path used twice with the old code, so each is spelled in a way of its own."""
-    descriptor = os.memfd_create("stoker")
-    with open(descriptor, "wb", closefd=False) as file:
-        file.write(data)
-    spelling = f"{next(_files):b}".replace("0", "/").replace("1", "./")
-    return descriptor, f"/proc/self/fd/{spelling}{descriptor}"
-
-
-def _rows(graph: Graph) -> Iterator[Any]:
+def _rows(graph: Graph, launched: bool) -> Iterator[Any]:
     """What runtime.cpp checks each input against."""
-    written = model.mutated_inputs(graph)
+    written, device = model.mutated_inputs(graph), model.device_of(graph) if launched else None
     for place, spec in enumerate(graph.inputs):
         if isinstance(spec, Tensor):
             offset = -1 if spec.offset is None else spec.offset
-            yield from (_TENSOR, _dtype_number(spec.dtype), int(place in written), offset)
+            flags = _WRITTEN * (place in written) | _ON_DEVICE * (spec.device == device)
+            yield from (_TENSOR, _dtype_number(spec.dtype), flags, offset)
             yield from (len(spec.sizes), *spec.sizes, *spec.strides)
         elif isinstance(spec, Int):
             yield from (_INT, spec.value)

@@ -6,29 +6,28 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from stoker._fx import interpret, names
-from stoker._graph import model, ops
+from stoker._graph import ops
 from stoker._graph.model import Arg, Block, Node, Op, Ref, Tensor
 from stoker._targets import sequences, symbolic
 from stoker._targets.inductor import kernels, sites
 from stoker._targets.inductor.faults.apply import corrected
 from stoker._targets.inductor.manifest import Manifest, Output
+from stoker._torch.symbols import hint, surely
 
 
 class _Lowering(interpret.Lowering):
-    def __init__(self, block: Block, symbols: Sequence[Any], on_cpu: bool) -> None:
+    def __init__(self, block: Block, symbols: Sequence[Any]) -> None:
         self.used = _used_results(block)
         self.chain = sites.Chain(symbols)
-        self.on_cpu = on_cpu
 
     def function(self, node: Node) -> Callable[..., Any]:
         if node.op in kernels.FUNCTIONS:
             return kernels.FUNCTIONS[node.op]
         site = functools.partial(self.chain.call, node)
-        if ops.is_opaque(node.op) or (self.on_cpu and names.is_random(node.op)):
+        if ops.is_opaque(node.op) or names.is_random(node.op):
             return site
         if node.op in sequences.REWRITES:
             return sequences.REWRITES[node.op]
@@ -38,7 +37,7 @@ class _Lowering(interpret.Lowering):
         if node.op in ops.OWN:
             return site
         if node.op in ops.tensor_ops():
-            return corrected(node.op, self.used[id(node)], site if self.on_cpu else None)
+            return corrected(node.op, self.used[id(node)], site)
         return super().function(node)
 
     def literal(self, arg: Arg) -> Any:
@@ -48,7 +47,7 @@ class _Lowering(interpret.Lowering):
     def subgraph(self, block: Block) -> Callable[..., Any]:
         # A branch is traced apart, and many times, so no token may cross its border.
         def run(*inputs: Any) -> tuple[Any, ...]:
-            lowering = _Lowering(block, self.chain.symbols, self.on_cpu)
+            lowering = _Lowering(block, self.chain.symbols)
             return tuple(interpret.Program(block, lowering)(inputs))
 
         return run
@@ -81,7 +80,7 @@ class Function(torch.nn.Module):
     def forward(self, *args: Any) -> tuple[Any, ...]:
         graph, symbols = self.examples.graph, args[: len(self.examples.symbols)]
         sites.table.clear()
-        lowering = _Lowering(graph.body, symbols, model.device_of(graph) == "cpu")
+        lowering = _Lowering(graph.body, symbols)
         inputs = self.examples.graph_inputs(args)
         values = interpret.Program(graph.body, lowering)(inputs)
 
@@ -119,14 +118,10 @@ def _as_traced(tensor: torch.Tensor, spec: Tensor, symbols: Sequence[Any]) -> to
         return tensor
     strides = [symbolic.size_at(stride, symbols) for stride in spec.strides]
     if all(
-        statically_known_true(wanted == actual) or statically_known_true(size == 1)
+        surely(wanted == actual) or surely(size == 1)
         for wanted, actual, size in zip(strides, tensor.stride(), tensor.shape)
     ):
         return tensor
-    order = sorted(range(len(strides)), key=lambda dim: -_hint(strides[dim]))
+    order = sorted(range(len(strides)), key=lambda dim: -hint(strides[dim]))
     back = [order.index(dim) for dim in range(len(order))]
     return tensor.permute(order).clone(memory_format=torch.contiguous_format).permute(back)
-
-
-def _hint(size: Any) -> int:
-    return size if isinstance(size, int) else int(size.node.hint)

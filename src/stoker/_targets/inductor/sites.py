@@ -10,13 +10,13 @@ from typing import Any
 
 import msgspec
 import torch
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from stoker._fx import interpret, names
 from stoker._graph import ops
 from stoker._graph.model import Int, Node, Result, Scalar, Tensor
 from stoker._targets import symbolic
 from stoker._targets.inductor.manifest import Site
+from stoker._torch import fakes
 
 _library = torch.library.Library("stoker_site", "DEF")
 _library.define(
@@ -61,7 +61,7 @@ class Chain:
                 return [self._declared(leaves[pick]) for pick in picks]
         else:
             step = interpret.step(call)
-            with disable_proxy_modes_tracing():
+            with fakes.untraced():
                 shape = names.resolve(node.op)(*args, **kwargs)
             leaves = interpret.flatten(shape)
             picks = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]

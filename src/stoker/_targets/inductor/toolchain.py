@@ -14,19 +14,22 @@ import torch
 from stoker._errors import BuildError
 from stoker._paths import runtime_dir, write_atomically
 from stoker._protocol.key import digest
-from stoker._protocol.platform import compiler, torch_build
+from stoker._protocol.platform import compiler
 from stoker._targets.inductor.faults.apply import GENERATED_FLAGS
+from stoker._torch import versions
+from stoker._torch.inductor.source import DEFINES, NATIVE
 
-_NATIVE = Path(__file__).with_name("native")
+_SOURCES = sorted([*Path(__file__).with_name("native").iterdir(), *NATIVE.iterdir()])
 _TORCH = Path(torch.__file__).parent
 # The source file of each kernel. One is compiled when a graph first calls it.
 _KERNELS = {"linear": "layers", "convolve": "layers", "attend": "attention", "recur": "recurrent"}
 # No fast-math flag: they change results, and one sets flush-to-zero in the process that loads.
 _FLAGS = (
     "-std=c++20 -O3 -DNDEBUG -fPIC -fopenmp -w -fvisibility=hidden -fno-trapping-math"
-    " -ffp-contract=off -fno-tree-loop-vectorize -ffunction-sections -DTORCH_INDUCTOR_CPP_WRAPPER"
-    " -DSTANDALONE_TORCH_HEADER -DC10_USING_CUSTOM_GENERATED_MACROS"
+    " -ffp-contract=off -fno-tree-loop-vectorize -ffunction-sections"
 )
+_LINKING = ("-shared", "-s", "-Wl,--gc-sections", f"-L{_TORCH / 'lib'}")
+_LIBRARIES = ("-ltorch_python", "-ltorch_cpu", "-lc10")
 _CAPABILITIES = {
     "x86-64-v3": "-DCPU_CAPABILITY_AVX2",
     "x86-64-v4": "-DCPU_CAPABILITY_AVX512",
@@ -47,10 +50,16 @@ def compile_library(source: str, platform: str) -> bytes:
         *GENERATED_FLAGS,
         *(f"-I{folder}", f"-ffile-prefix-map={folder}=.", "graph.cpp"),
         *(str(folder / name) for name in objects),
-        *("-shared", "-s", "-Wl,--gc-sections", "-o", "graph.so"),
-        *(f"-L{_TORCH / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10"),
+        *(*_LINKING, *_LIBRARIES, "-o", "graph.so"),
     )
     return Path("graph.so").read_bytes()
+
+
+def runtime_library(platform: str) -> bytes:
+    """The runtime without a graph, which launches those that are built for a GPU."""
+    _make(platform, {"runtime.o": ("-c", "runtime.cpp")})
+    folder = _make(platform, {"runtime.so": ("runtime.o", *_LINKING, *_LIBRARIES)})
+    return (folder / "runtime.so").read_bytes()
 
 
 def timed_library(platform: str) -> Path:
@@ -62,11 +71,13 @@ def timed_library(platform: str) -> Path:
 @functools.cache
 def kit(platform: str) -> Path:
     """The folder for what is made once for this compiler and platform, with the sources in it."""
-    sources = [path.read_text() for path in sorted(_NATIVE.iterdir())]
-    identity = repr((_run("--version"), torch_build(), _flags(platform), GENERATED_FLAGS, sources))
+    sources = [path.read_text() for path in _SOURCES]
+    identity = repr(
+        (_run("--version"), versions.build(), _flags(platform), GENERATED_FLAGS, sources)
+    )
     folder = runtime_dir() / "toolchain" / digest(identity.encode())[:16]
     folder.mkdir(parents=True, exist_ok=True)
-    for path in _NATIVE.iterdir():
+    for path in _SOURCES:
         if not (folder / path.name).exists():
             write_atomically(folder / path.name, path.read_bytes())
     return folder
@@ -94,6 +105,7 @@ def _make(platform: str, products: Mapping[str, Sequence[str]]) -> Path:
 def _flags(platform: str) -> tuple[str, ...]:
     return (
         *_FLAGS.split(),
+        *DEFINES.split(),
         *_CAPABILITIES.get(platform, "").split(),
         f"-march={platform}",
         f"-I{_TORCH / 'include'}",

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from stoker._errors import UnsupportedError
 from stoker._targets.mlir.primitives import Value
 from stoker._targets.mlir.recorder import Recorder, composite, depends_on_data, primitive
+from stoker._torch.symbols import assume, expression, holds_unless_from_data, surely
 
 aten = torch.ops.aten
 # Generated code adds up in one run, which drifts once it is long.
@@ -171,7 +171,7 @@ def _slice(
     step: Any = 1,
 ) -> Value:
     size, start = x.shape[dim], start or 0
-    if statically_known_true(out.shape[dim] == size):
+    if surely(out.shape[dim] == size):
         return recorder.value(x)
     refuse_padded(size, start, out.shape[dim])
     start = torch.sym_max(start + size, 0) if start < 0 else torch.sym_min(start, size)
@@ -238,7 +238,7 @@ def _pad(recorder: Recorder, x: Tensor, pads: Any, fill: Any = 0) -> Tensor:
         if low < 0 or high < 0:
             x = aten.slice(x, dim, max(-low, 0), x.shape[dim] + min(high, 0))
         starts.append(max(low, 0))
-    if all(guard_or_false(a == b) for a, b in zip(reversed(sizes), reversed(x.shape))):
+    if all(holds_unless_from_data(a == b) for a, b in zip(reversed(sizes), reversed(x.shape))):
         return x.clone()
     return spread(recorder, x, sizes, starts, [1] * len(sizes), fill)
 
@@ -249,7 +249,7 @@ def _reduce(
     dims = [dim % x.dim() for dim in (range(x.dim()) if dims is None else dims) if x.dim()]
     terms, wide = math.prod(x.shape[dim] for dim in dims), out.dtype
     if function == "add" and x.dtype == torch.float32:
-        wide = x.dtype if statically_known_true(terms <= _LONG_SUM) else torch.float64
+        wide = x.dtype if surely(terms <= _LONG_SUM) else torch.float64
     return recorder.cast(recorder.reduce(function, recorder.value(x, wide), dims), out.dtype)
 
 
@@ -299,7 +299,7 @@ for _name, _extreme in (("max", torch.amax), ("min", torch.amin)):
 @composite("cumsum")
 def _cumsum(recorder: Recorder, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     dtype = dtype or (x.dtype if x.is_floating_point() else torch.int64)
-    if not x.dim() or guard_or_false(x.shape[dim] == 0):
+    if not x.dim() or holds_unless_from_data(x.shape[dim] == 0):
         return x.to(dtype)
     terms = x.to(dtype).movedim(dim, 0).to(torch.float64 if dtype.is_floating_point else dtype)
 
@@ -333,17 +333,15 @@ def _assert_async(recorder: Recorder, condition: Tensor, *_: Any) -> None:
 def _assert_scalar(recorder: Recorder, condition: Any, _: str) -> None:
     if depends_on_data(condition):
         recorder.checks.append(recorder.value(condition))
-    torch._check(condition)
+    assume(condition)
 
 
 @composite("_local_scalar_dense item")
 def _item(recorder: Recorder, x: Tensor) -> Any:
-    env, value = recorder.examples.env, recorder.reshape(recorder.value(x), ())
+    value = recorder.reshape(recorder.value(x), ())
     if x.dtype == torch.bool:
         raise UnsupportedError("it cannot take a bool out of a tensor")
-    number = (
-        env.create_unbacked_symfloat() if x.is_floating_point() else env.create_unbacked_symint()
-    )
+    number = recorder.examples.shapes.from_data(floating=x.is_floating_point())
     wide = torch.float64 if x.is_floating_point() else torch.int64
-    recorder.unbacked[number.node.expr] = recorder.cast(value, wide)
+    recorder.unbacked[expression(number)] = recorder.cast(value, wide)
     return number

@@ -14,6 +14,7 @@ from stoker._graph.model import Graph, Int, Scalar, Tensor
 from stoker._log import warn_once
 from stoker._targets import SCALARS, Artifact, NativeError, Run
 from stoker._targets.mlir.plan import ALIGNMENT, Draw, Executable, Output, Plan
+from stoker._torch.tensors import to_capsule
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -76,7 +77,7 @@ class _Exported:
         self.imported: dict[Any, Any] = {}
 
     def __dlpack__(self) -> Any:
-        return torch._C._to_dlpack(self.tensor)
+        return to_capsule(self.tensor)
 
 
 class _Weights:

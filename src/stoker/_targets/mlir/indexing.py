@@ -11,6 +11,7 @@ from torch import Tensor
 from stoker._errors import UnsupportedError
 from stoker._targets.mlir.basic import refuse_padded
 from stoker._targets.mlir.recorder import Recorder, composite
+from stoker._torch.symbols import expression, is_surely_contiguous
 
 
 def take(recorder: Recorder, x: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -169,17 +170,17 @@ def _along_one(
 
 def memory_order(x: Tensor) -> list[int] | None:
     """The dimensions from the outermost in, or None if the tensor has gaps or overlaps."""
-    if torch._prims_common.is_contiguous_or_false(x):
+    if is_surely_contiguous(x):
         return list(range(x.dim()))
     order = sorted(range(x.dim()), key=lambda dim: -_roughly(x.stride(dim)))
-    return order if torch._prims_common.is_contiguous_or_false(x.permute(order)) else None
+    return order if is_surely_contiguous(x.permute(order)) else None
 
 
 def _roughly(size: Any) -> int:
     if isinstance(size, int):
         return size
     # Not the hints, among which a size of 1 would hide the order.
-    expr = size.node.expr
+    expr = expression(size)
     return int(expr.xreplace(dict.fromkeys(expr.free_symbols, 64)))
 
 

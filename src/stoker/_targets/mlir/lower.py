@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch.export._trace import _ignore_backend_decomps
 
 from stoker._errors import UnsupportedError, describe
 from stoker._fx import interpret, names
@@ -18,6 +16,8 @@ from stoker._targets.mlir.plan import Draw, Feed, Output, Plan
 from stoker._targets.mlir.primitives import Function, Value
 from stoker._targets.mlir.recorder import Recorder, depends_on_data, tensors_in
 from stoker._targets.sums import SUMS
+from stoker._torch import fakes
+from stoker._torch.tensors import storage_number
 
 # Random operators whose result does not depend on the values of a tensor.
 _DRAWS = tuple(
@@ -34,14 +34,7 @@ def lower(examples: symbolic.Examples, convolves: bool) -> tuple[Function, Calla
     if model.device_of(examples.graph) != "cpu":
         raise UnsupportedError("this target builds only for CPUs")
     lowering = _Lowering(Recorder(examples, convolves))
-    with (
-        examples.oblivious(),
-        examples.mode,
-        examples.env.ignore_fresh_unbacked_symbols(),
-        enable_python_dispatcher(),
-        _ignore_backend_decomps(),
-        torch.no_grad(),
-    ):
+    with examples.oblivious(), fakes.decomposing(examples.mode), torch.no_grad():
         return lowering.graph(examples.graph)
 
 
@@ -100,7 +93,7 @@ class _Lowering(interpret.Lowering):
         order = indexing.memory_order(tensor) or list(range(tensor.dim()))
         value = recorder.parameter(spec.dtype, [tensor.shape[dim] for dim in order])
         feeds[Feed(place, None if order == sorted(order) else tuple(order))] = value
-        self.owners[tensor.untyped_storage()._cdata] = tensor
+        self.owners[storage_number(tensor)] = tensor
         return recorder.bind(
             tensor, recorder.transpose(value, [order.index(d) for d in sorted(order)])
         )
@@ -115,7 +108,7 @@ class _Lowering(interpret.Lowering):
             except Exception as error:
                 raise UnsupportedError(f"this target lacks {node.op}: {describe(error)}") from error
             for tensor in tensors_in(result):
-                self.owners.setdefault(tensor.untyped_storage()._cdata, tensor)
+                self.owners.setdefault(storage_number(tensor), tensor)
             return result
 
         return call
@@ -215,7 +208,7 @@ class _Lowering(interpret.Lowering):
             if depends_on_data(value):
                 return Output(self._result(recorder.value(value)), item=True)
             return Output(value=recorder.resolve(value))
-        owner = self.owners[value.untyped_storage()._cdata]
+        owner = self.owners[storage_number(value)]
         base = next((at for at, given in enumerate(self.inputs) if given is owner), None)
         if base is not None and owner is value:
             return Output(base)

@@ -7,10 +7,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch._decomp import decomposition_table
-from torch._subclasses import FakeTensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from stoker._errors import UnsupportedError
 from stoker._fx import interpret, names
@@ -20,6 +16,9 @@ from stoker._targets import SCALARS
 from stoker._targets.mlir import primitives
 from stoker._targets.mlir.primitives import Value
 from stoker._targets.symbolic import Examples
+from stoker._torch import fakes, modes, operators
+from stoker._torch.symbols import expression, surely, symbols_from_data
+from stoker._torch.tensors import storage_number
 
 Rule = Callable[..., Any]
 # Each takes the recorder and the call's fake result, then its arguments, and gives a Value.
@@ -48,14 +47,14 @@ composite = functools.partial(_registrar, COMPOSITE)
 
 
 def is_one(size: Any) -> bool:
-    return statically_known_true(size == 1)
+    return surely(size == 1)
 
 
 def depends_on_data(*sizes: Any) -> bool:
-    return any(not isinstance(size, int) and free_unbacked_symbols(size) for size in sizes)
+    return any(not isinstance(size, int) and symbols_from_data(size) for size in sizes)
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(modes.DispatchMode):
     """A size that depends on data is padded to a bound. Reductions mask the padding, and rules
     that would move it elsewhere refuse."""
 
@@ -75,7 +74,7 @@ class Recorder(TorchDispatchMode):
         kwargs, name = kwargs or {}, str(op).removeprefix("aten.")
         spellings = (name, name.rpartition(".")[0])
         if op.is_view:
-            self._viewed.add(args[0].untyped_storage()._cdata)
+            self._viewed.add(storage_number(args[0]))
         if rule := next(filter(None, map(COMPOSITE.get, spellings)), None):
             with self:
                 if (result := rule(self, *args, **kwargs)) is not NotImplemented:
@@ -86,18 +85,18 @@ class Recorder(TorchDispatchMode):
         if op.namespace == "prim" or name.startswith(("sym_", "is_", "_assert_tensor_metadata")):
             return op(*args, **kwargs)
         with self:
-            if op._schema.is_mutable and spellings[1].endswith("_"):
+            if operators.writes(op) and spellings[1].endswith("_"):
                 return self._in_place(op, *args, **kwargs)
-            result = decomposition_table.get(op, op.decompose)(*args, **kwargs)
+            result = fakes.decomposition(op)(*args, **kwargs)
         if result is NotImplemented:
             raise UnsupportedError(f"no rule or decomposition covers {op}")
         return result
 
     def _in_place(self, op: Any, target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Some decompositions update a tensor of their own."""
-        if target.untyped_storage()._cdata in self._viewed:
+        if storage_number(target) in self._viewed:
             raise UnsupportedError(f"its decomposition writes to a view, by {op}")
-        result = getattr(torch.ops.aten, op._opname[:-1])(target, *args, **kwargs)
+        result = getattr(torch.ops.aten, operators.short_name(op)[:-1])(target, *args, **kwargs)
         return self.bind(target, self.cast(self.value(result), target.dtype))
 
     def add(self, op: str, operands: Sequence[Value], like: Any, sizes: Any, **more: Any) -> Value:
@@ -123,10 +122,10 @@ class Recorder(TorchDispatchMode):
 
     def value(self, given: Any, dtype: Any = None) -> Value:
         """A tensor's value, or a number's as a 0-d one."""
-        if isinstance(given, FakeTensor):
+        if isinstance(given, fakes.FakeTensor):
             found = self._values[id(given)][1]
         elif isinstance(given, torch.SymInt | torch.SymFloat | torch.SymBool):
-            found = self._symbolic(given.node.expr)
+            found = self._symbolic(expression(given))
         elif type(given).__name__ in SCALARS:
             found = self.add("constant", (), SCALARS[type(given).__name__], (), value=given)
         else:
@@ -138,7 +137,7 @@ class Recorder(TorchDispatchMode):
             return self.unbacked[expr]
         kind = "int" if getattr(expr, "is_integer", False) else "float"
         dtype = SCALARS[kind if isinstance(expr, sympy.Expr) else "bool"]
-        if not free_unbacked_symbols(expr):
+        if not symbols_from_data(expr):
             number = from_sympy(expr, self.examples.numbers)
             if type(number).__name__ in SCALARS:
                 return self.value(number)
@@ -179,7 +178,7 @@ class Recorder(TorchDispatchMode):
         kept = [
             at
             for at, size in enumerate(x.sizes)
-            if statically_known_true(size == sizes[dims[at]]) or depends_on_data(size) or size != 1
+            if surely(size == sizes[dims[at]]) or depends_on_data(size) or size != 1
         ]
         x = self.reshape(x, [x.sizes[at] for at in kept])
         if len(kept) == len(sizes):
@@ -188,7 +187,7 @@ class Recorder(TorchDispatchMode):
 
     def reshape(self, x: Value, sizes: Sequence[Any]) -> Value:
         def same(a: Sequence[Any], b: Sequence[Any]) -> bool:
-            return len(a) == len(b) and all(statically_known_true(i == j) for i, j in zip(a, b))
+            return len(a) == len(b) and all(surely(i == j) for i, j in zip(a, b))
 
         if same(x.sizes, sizes):
             return x
@@ -261,12 +260,12 @@ class Recorder(TorchDispatchMode):
         """A size, with its bound in place of anything that depends on data."""
         if isinstance(size, int | float):
             return size
-        expr = size.node.expr
-        while padded := free_unbacked_symbols(expr) & self.bounds.keys():
+        expr = expression(size)
+        while padded := symbols_from_data(expr) & self.bounds.keys():
             expr = expr.xreplace({symbol: sympy.sympify(self.bounds[symbol]) for symbol in padded})
-        if free_unbacked_symbols(expr):
+        if symbols_from_data(expr):
             raise UnsupportedError("a size depends on data")
-        return from_sympy(self.examples.env.replace(expr), self.examples.numbers)
+        return from_sympy(self.examples.shapes.simplified(expr), self.examples.numbers)
 
 
 def tensors_in(result: Any) -> list[torch.Tensor]:

@@ -11,13 +11,14 @@ from stoker._targets import sequences
 from stoker._targets.mlir.indexing import take
 from stoker._targets.mlir.primitives import Value
 from stoker._targets.mlir.recorder import Recorder, composite, depends_on_data
+from stoker._torch.symbols import expression
 
 composite("stoker.sized")(lambda _, count: sequences.sized(count))
 
 
 def _bound(recorder: Recorder, size: Any, most: Any) -> None:
-    if depends_on_data(size) and size.node.expr not in recorder.bounds:
-        recorder.bounds[size.node.expr] = most
+    if depends_on_data(size) and expression(size) not in recorder.bounds:
+        recorder.bounds[expression(size)] = most
         places = recorder.add("iota", (), "int64", [most])
         # The true size has to fit into what it is padded to.
         last = recorder.add("reduce", [places], "int64", (), function="max", dims=[0])

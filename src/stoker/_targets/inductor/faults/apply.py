@@ -1,45 +1,33 @@
 """Putting the table of faults into effect for a build."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
-from unittest.mock import patch
-
-from torch._inductor import config
 
 from stoker._fx import names
 from stoker._targets.inductor.faults.remedy import ANY, Call
 from stoker._targets.inductor.faults.table import FAULTS
+from stoker._torch import operators
 
 T = TypeVar("T")
 GENERATED_FLAGS = tuple(flag for fault in FAULTS for flag in fault.flags)
-
-
-@contextlib.contextmanager
-def corrected_inductor() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for fault in FAULTS:
-            stack.enter_context(config.patch(dict(fault.config)))
-            for each in fault.patches:
-                replacement = each.wrap(getattr(each.owner, each.name))
-                stack.enter_context(patch.object(each.owner, each.name, replacement))
-        yield
+OPTIONS = {name: value for fault in FAULTS for name, value in fault.config.items()}
+PATCHES = tuple(patch for fault in FAULTS for patch in fault.patches)
 
 
 def corrected(
-    op: str, used: Collection[int], on_eager_kernel: Callable[..., Any] | None
+    op: str, used: Collection[int], on_eager_kernel: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """What to trace in place of an ATen operator. A GPU has no way to eager's kernels."""
+    """What to trace in place of an ATen operator."""
     target: Any = names.resolve(op)
     spellings, conditions = _remedies(op)
     # What eager's kernel returns is a copy, so it cannot stand for a view or a size.
-    if ".sym_" in op or any(result.alias_info for result in target._schema.returns):
-        on_eager_kernel = None
+    if ".sym_" in op or operators.returns_views(target):
+        conditions = []
 
     def run(*args: Any, **kwargs: Any) -> Any:
         call = Call(target, args, kwargs, used)
-        if on_eager_kernel and any(condition(call) for condition in conditions):
+        if any(condition(call) for condition in conditions):
             return on_eager_kernel(*args, **kwargs)
         return spellings[0](call) if spellings else target(*args, **kwargs)
 

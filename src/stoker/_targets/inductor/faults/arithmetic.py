@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from stoker._targets.inductor.faults.checks import require
 from stoker._targets.inductor.faults.remedy import Call
+from stoker._torch import operators
+from stoker._torch.symbols import surely
 
 aten = torch.ops.aten
 NARROW_FLOATS = (torch.float16, torch.bfloat16)
@@ -19,7 +20,7 @@ _ERF_SERIES = [
 
 def _kind(call: Call) -> str | None:
     """How the quotient is rounded, or which remainder is taken. None for a true division."""
-    name = call.op._opname
+    name = operators.short_name(call.op)
     return {"div": call["rounding_mode"], "floor_divide": "floor"}.get(name, name)  # type: ignore[no-any-return]
 
 
@@ -41,7 +42,7 @@ def by_unrounded_scalar(call: Call) -> Any:
         return call.run()
     if not torch.is_tensor(factor):
         return call.run(self=x.float()).to(x.dtype)
-    if not statically_known_true(factor.numel() == 1):
+    if not surely(factor.numel() == 1):
         return call.run()
     return call.run(self=x.float(), other=factor.float()).to(x.dtype)
 
@@ -89,7 +90,7 @@ def _as_tensor(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Te
 
 def _of_integers(kind: str, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     # With no element to divide, a zero is no error.
-    used = b if statically_known_true(a.numel() > 0) else torch.broadcast_tensors(a, b)[1]
+    used = b if surely(a.numel() > 0) else torch.broadcast_tensors(a, b)[1]
     require(used != 0)
     # The processor traps on a zero, which padding also supplies, and on the least integer over -1.
     negates = b == -1 if b.dtype.is_signed else torch.zeros_like(b, dtype=torch.bool)
@@ -125,7 +126,7 @@ def _floor_of_floats(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def has_zero_factor(call: Call) -> bool:
-    return any(statically_known_true(call[name] == 0) for name in ("alpha", "beta"))
+    return any(surely(call[name] == 0) for name in ("alpha", "beta"))
 
 
 def is_integral(call: Call) -> bool:

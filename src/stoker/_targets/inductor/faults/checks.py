@@ -7,15 +7,17 @@ import math
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from stoker._targets.inductor.faults.remedy import Call
+from stoker._torch.symbols import all_equal, assume, surely
 
 aten = torch.ops.aten
 
 
 def require(holds: torch.Tensor) -> None:
-    aten._assert_async.msg(holds.all(), "check failed")
+    # A GPU reports a failed check late and by ending its context, as Triton's own checks do.
+    if holds.is_cpu:
+        aten._assert_async.msg(holds.all(), "check failed")
 
 
 def _within(index: torch.Tensor, low: Any, high: Any) -> Any:
@@ -34,7 +36,7 @@ def index_from_zero(call: Call) -> Any:
 
 
 def has_empty_operand(call: Call) -> bool:
-    return any(statically_known_true(tensor.numel() == 0) for tensor in call.tensors())
+    return any(surely(tensor.numel() == 0) for tensor in call.tensors())
 
 
 def has_misshapen_source(call: Call) -> bool:
@@ -42,7 +44,7 @@ def has_misshapen_source(call: Call) -> bool:
     sizes = [list(call[name].shape) for name in ("self", "source")]
     for each in filter(None, sizes):
         each[call["dim"] % len(each)] = 1
-    return not statically_known_true(sym_eq(*sizes))
+    return not surely(all_equal(*sizes))
 
 
 def has_number_out_of_range(call: Call) -> bool:
@@ -86,6 +88,6 @@ def class_labels(call: Call) -> Any:
 
 def scalar_fact(call: Call) -> None:
     # Later operators may rely on the fact, so the shape environment has to learn it.
-    torch._check(call["self"])
+    assume(call["self"])
     if not isinstance(call["self"], bool):
         call.run()

@@ -5,26 +5,26 @@ import math
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from stoker._targets import sums
 from stoker._targets.inductor.faults.remedy import Call
+from stoker._torch import operators
+from stoker._torch.symbols import surely
 
 
 def long_sum(call: Call) -> Any:
     return sums.SUMS[str(call.op)](*call.args, **call.kwargs)
 
 
-def with_totals_in_float64(decompositions: dict[Any, Any]) -> dict[Any, Any]:
-    """Reaches the totals that other decompositions take, such as those of losses."""
+def _total(op: Any, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Any:
+    return op(tensor.double()).float() if sums.would_drift(tensor, None, dtype) else NotImplemented
 
-    def total(op: Any, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Any:
-        return (
-            op(tensor.double()).float() if sums.would_drift(tensor, None, dtype) else NotImplemented
-        )
 
-    totals = (torch.ops.aten.sum.default, torch.ops.aten.mean.default)
-    return decompositions | {op: functools.partial(total, op) for op in totals}
+# As decompositions, these reach the totals that others take, such as those of losses.
+TOTALS_IN_FLOAT64 = {
+    op: functools.partial(_total, op)
+    for op in (torch.ops.aten.sum.default, torch.ops.aten.mean.default)
+}
 
 
 def flat_position(call: Call) -> Any:
@@ -41,7 +41,7 @@ def spread_in_float64(call: Call) -> Any:
         return call.run()
     dims = call["dim"] or list(range(tensor.dim()))
     variance, _ = _moments(tensor, dims, _correction(call))
-    result = variance.sqrt() if call.op._opname == "std" else variance
+    result = variance.sqrt() if operators.short_name(call.op) == "std" else variance
     return (result if call["keepdim"] else result.squeeze(dims)).to(tensor.dtype)
 
 
@@ -63,7 +63,7 @@ def has_no_freedom(call: Call) -> bool:
     tensor = call["self"]
     dims = call["dim"] or range(tensor.dim())
     count = math.prod(tensor.shape[dim] for dim in dims) if tensor.dim() else 1
-    return statically_known_true(count <= max(1, _correction(call)))
+    return surely(count <= max(1, _correction(call)))
 
 
 def is_one_number(call: Call) -> bool:
@@ -71,7 +71,7 @@ def is_one_number(call: Call) -> bool:
     tensor = call["self"]
     reduced = {dim % max(tensor.dim(), 1) for dim in call["dim"] or range(tensor.dim())}
     kept = [size for dim, size in enumerate(tensor.shape) if dim not in reduced]
-    return statically_known_true(math.prod(kept) == 1)
+    return surely(math.prod(kept) == 1)
 
 
 def batch_norm(call: Call) -> Any:

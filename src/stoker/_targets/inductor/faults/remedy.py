@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from stoker._fx import interpret
+from stoker._torch import operators
+from stoker._torch.patches import Patch
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Call:
 
     def __getitem__(self, name: str) -> Any:
         """An argument by its name in the schema, however it was passed. None if there is none."""
-        for place, argument in enumerate(self.op._schema.arguments):
+        for place, argument in enumerate(operators.arguments(self.op)):
             if argument.name == name:
                 given = self.args[place:] or [self.kwargs.get(name, argument.default_value)]
                 return given[0]
@@ -35,7 +37,7 @@ class Call:
 
     def run(self, /, **changed: Any) -> Any:
         """The operator's result, with some arguments replaced."""
-        names = [argument.name for argument in self.op._schema.arguments]
+        names = [argument.name for argument in operators.arguments(self.op)]
         args = [changed.pop(name, value) for name, value in zip(names, self.args)]
         return self.op(*args, **self.kwargs | changed)
 
@@ -44,15 +46,6 @@ Spelling = Callable[[Call], Any]
 Condition = Callable[[Call], bool]
 # Stands for every operator, in `Fault.eager`.
 ANY = "*"
-
-
-@dataclass(frozen=True)
-class Patch:
-    """Replaces an attribute of torch's during a build. `wrap` is given the stock value."""
-
-    owner: object
-    name: str
-    wrap: Callable[[Any], Any]
 
 
 @dataclass(frozen=True)

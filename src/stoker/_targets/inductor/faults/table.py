@@ -1,17 +1,12 @@
 """Every known way in which Inductor's code differs from eager, with its remedy and its test."""
 
 import torch
-from torch._inductor import decomposition, graph, index_propagation, loop_body, lowering, scheduler
-from torch._inductor.codegen import cpp, cpp_utils
-from torch._inductor.fx_passes import post_grad, reinplace
-from torch.fx.experimental import symbolic_shapes
-from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis
 
-from stoker._targets.inductor.faults import arithmetic, checks, loops, reductions, writes
-from stoker._targets.inductor.faults.remedy import ANY, Fault, Patch, always
+from stoker._targets.inductor.faults import arithmetic, checks, reductions
+from stoker._targets.inductor.faults.remedy import ANY, Fault, always
+from stoker._torch.inductor import loops, writes
 
 aten = torch.ops.aten
-_VECTORISING = (cpp.TilingSelect, "_select_tiling_indices")
 _DIVISIONS = "div floor_divide remainder fmod"
 _INDEXED = (
     "index_select index_add index_copy index_reduce gather scatter scatter_add scatter_reduce"
@@ -23,37 +18,33 @@ FAULTS = (
     Fault(
         "copies_of_written_inputs",
         "A clone is dropped as needless, though its source is then overwritten.",
-        patches=(Patch(post_grad, "remove_noop_ops", writes.keeping_copies_of_written_inputs),),
+        patches=(writes.keeping_copies_of_written_inputs,),
     ),
     Fault(
         "scatters_in_place",
         "A scatter is done in place while it reads that memory, or its result outlives it.",
-        patches=(Patch(reinplace, "reinplace_inplaceable_ops_core", writes.only_where_unobserved),),
+        patches=(writes.only_where_unobserved,),
     ),
     Fault(
         "second_writes",
         "A second write to a tensor is fused with a loop that still reads other elements of it.",
-        patches=(Patch(scheduler.Scheduler, "fusable_weak_dep", writes.seeing_earlier_writes),),
+        patches=(writes.seeing_earlier_writes,),
     ),
     Fault(
         "whole_writes",
         "A write to all of a tensor redirects the earlier writes to it, which then land last.",
-        patches=(Patch(lowering, "mutate_to", writes.writing_to_the_buffer),),
+        patches=(writes.writing_to_the_buffer,),
     ),
     Fault(
         "writes_after_errors",
         "A write to an input is moved ahead of a check that fails.",
-        patches=(
-            Patch(scheduler.Scheduler, "compute_dependencies", writes.checking_before_writing),
-        ),
+        patches=(writes.checking_before_writing,),
     ),
     # Indices and loops.
     Fault(
         "clamped_indices",
         "A loop whose index is clamped and then divided does not build.",
-        patches=(
-            Patch(symbolic_shapes, "_maybe_evaluate_static_worker", loops.with_unknown_ranges),
-        ),
+        patches=(loops.with_unknown_ranges,),
     ),
     Fault(
         "flat_positions",
@@ -72,35 +63,32 @@ FAULTS = (
     Fault(
         "reversed_indices",
         "An index that runs backwards is given C's modulus, which can be negative.",
-        patches=(
-            Patch(cpp_utils.CppPrinter, "_print_ModularIndexing", loops.floored_modulus),
-            Patch(cpp_utils.CppPrinter, "_print_Mod", loops.floored_modulus),
-        ),
+        patches=(loops.floored_modulus,),
     ),
     Fault(
         "uneven_splits",
         "A loop is split by a divisor that does not divide its length.",
-        patches=(Patch(cpp.CppScheduling, "try_loop_split", loops.splitting_evenly),),
+        patches=(loops.splitting_evenly,),
     ),
     Fault(
         "square_tiles",
         "A reduction that is vectorised in two dimensions mishandles its edges.",
-        patches=(Patch(*_VECTORISING, loops.reducing_in_one_dimension),),
+        patches=(loops.reducing_in_one_dimension,),
     ),
     Fault(
         "accumulating_stores",
         "Vectorised, a store that adds can count its place in a tile twice, and leave its buffer.",
-        patches=(Patch(*_VECTORISING, loops.unvectorised_if(loops.accumulates)),),
+        patches=(loops.accumulating_one_by_one,),
     ),
     Fault(
         "reduced_bytes",
         "A vector of bytes has more lanes than are loaded, and its reduction reads them all.",
-        patches=(Patch(*_VECTORISING, loops.unvectorised_if(loops.reduces_bytes)),),
+        patches=(loops.reducing_bytes_one_by_one,),
     ),
     Fault(
         "later_writers",
         "Fused rows do not build if a later write only has to wait for one of their buffers.",
-        patches=(Patch(loop_body.LoopBody, "get_read_expr", loops.none_if_unread),),
+        patches=(loops.none_if_unread,),
     ),
     # Patterns and decompositions.
     Fault(
@@ -145,7 +133,7 @@ FAULTS = (
         "long_sums",
         "Float32 is added up in long runs, which drifts further than eager's tree of sums.",
         spelled={"sum.default sum.dim_IntList mean.default mean.dim": reductions.long_sum},
-        patches=(Patch(decomposition, "decompositions", reductions.with_totals_in_float64),),
+        patches=(loops.decomposing(reductions.TOTALS_IN_FLOAT64),),
     ),
     Fault(
         "variances",
@@ -185,8 +173,8 @@ FAULTS = (
         "These are spelled with `exp`, `log` or `pow`, which goes wrong at or near zero.",
         spelled={"pow.Tensor_Scalar": arithmetic.power, "erf": arithmetic.error_function},
         patches=(
-            Patch(cpp.CppVecOverrides, "expm1", loops.vector_method("expm1")),
-            Patch(cpp.CppVecOverrides, "atanh", loops.vector_method("atanh")),
+            loops.vectors_spelling("expm1", "{}.expm1()"),
+            loops.vectors_spelling("atanh", "{}.atanh()"),
         ),
     ),
     Fault(
@@ -209,9 +197,14 @@ FAULTS = (
         "C++ and sympy assume that integers never overflow. Eager's wrap around.",
         flags=("-fwrapv",),
         patches=(
-            Patch(index_propagation.IndexPropagation, "propagate_sympy", loops.only_in_int64),
-            *(Patch(cpp.CppOverrides, op, loops.in_own_type) for op in ("abs", "sign", "truncdiv")),
+            loops.only_in_int64,
+            loops.in_own_type,
         ),
+    ),
+    Fault(
+        "whole_zeros",
+        "GCC 12 turns a cast to an integer and back into a rounding, which keeps the sign of zero.",
+        flags=("-ftrapping-math",),
     ),
     Fault(
         "integer_results",
@@ -222,18 +215,15 @@ FAULTS = (
             "add index_add": arithmetic.scales_bools,
             "sum prod": lambda call: call["dtype"] == torch.bool,
         },
-        patches=(Patch(graph.GraphLowering, "call_function", loops.in_traced_dtype),),
+        patches=(loops.in_traced_dtype,),
     ),
     Fault(
         "compared_bools",
         "Code that compares or pads bools does not compile.",
         patches=(
-            *(
-                Patch(cpp.CppVecOverrides, name, loops.comparing_masks_as_numbers)
-                for name in ("eq", "lt", "le", "gt", "ge")
-            ),
-            Patch(cpp.CppVecOverrides, "masked", loops.with_one_mask_type),
-            Patch(SymPyValueRangeAnalysis, "eq", loops.unknown_for_bools),
+            loops.comparing_masks_as_numbers,
+            loops.with_one_mask_type,
+            loops.unknown_for_bools,
         ),
     ),
     # Checks.

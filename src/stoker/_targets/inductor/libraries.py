@@ -1,0 +1,55 @@
+"""Loading shared libraries from memory."""
+
+import _ctypes
+import contextlib
+import ctypes
+import itertools
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+
+import torch
+
+from stoker._errors import BuildError
+from stoker._protocol.key import digest
+
+_loaded: "weakref.WeakValueDictionary[str, Runtime]" = weakref.WeakValueDictionary()
+_files = itertools.count(1)
+
+
+class Runtime:
+    """A library with runtime.cpp in it, which is unloaded with the last graph that uses it."""
+
+    def __init__(self, data: bytes) -> None:
+        with memory_file(data) as path:
+            library = ctypes.PyDLL(path)
+        entry = library["stoker_entry"]
+        entry.argtypes, entry.restype = (ctypes.py_object, ctypes.c_ssize_t), ctypes.py_object
+        # Nothing else may keep this function, which cannot even be freed without the library.
+        self.run = entry(torch.Tensor, object.__basicsize__)
+        self._handle = library._handle
+        if self.run is None:
+            raise BuildError("this torch lays its tensors out in a way that stoker does not know")
+
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit a daemon thread may still be inside.
+        if not exiting() and hasattr(self, "_handle"):
+            del self.run
+            _ctypes.dlclose(self._handle)
+
+
+def runtime(data: bytes) -> Runtime:
+    name = digest(data)
+    return _loaded.get(name) or _loaded.setdefault(name, Runtime(data))
+
+
+@contextlib.contextmanager
+def memory_file(data: bytes) -> Iterator[str]:
+    """A path to these bytes that needs no disk. The dynamic loader would answer a path used twice
+    with the old code, so each is spelled in a way of its own."""
+    with open(os.memfd_create("stoker"), "wb") as file:
+        file.write(data)
+        file.flush()
+        spelling = f"{next(_files):b}".replace("0", "/").replace("1", "./")
+        yield f"/proc/self/fd/{spelling}{file.fileno()}"

@@ -1,0 +1,103 @@
+"""AOTAutograd: from Dynamo's graph to functional graphs of ATen operators."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
+
+MISTRACED = "it writes through a view from `unfold`, which torch traces wrongly"
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What it found out about a forward graph. Inputs and outputs are named by their places."""
+
+    inputs: int
+    outputs: int
+    weights: Sequence[int]
+    written: set[int]
+    # Outputs that are inputs, and outputs that are views of inputs.
+    returned: dict[int, int]
+    views: dict[int, int]
+    has_effects: bool
+    # Whether it changes more of an input than its values.
+    reshapes_inputs: bool
+    changes_grad_mode: bool
+
+
+def facts() -> Facts | None:
+    """Of the graph that is being compiled, or was last in this frame."""
+    context = TracingContext.try_get()
+    if context is None or (found := context.fw_metadata) is None:
+        return None
+
+    def bases(kind: OutputType) -> dict[int, Any]:
+        return {at: o.base_idx for at, o in enumerate(found.output_info) if o.output_type == kind}
+
+    return Facts(
+        inputs=len(found.input_info),
+        outputs=len(found.output_info),
+        weights=found.static_input_indices,
+        written={place for place, info in enumerate(found.input_info) if info.mutates_data},
+        returned=bases(OutputType.is_input),
+        views=bases(OutputType.alias_of_input),
+        has_effects=bool(found.tokens),
+        reshapes_inputs=bool(found.mutated_inp_runtime_indices),
+        changes_grad_mode=found.grad_enabled_mutation is not None,
+    )
+
+
+def weight_places() -> Sequence[int]:
+    return found.weights if (found := facts()) else ()
+
+
+def outside_dynamo() -> AbstractContextManager[object]:
+    return torch._guards.tracing(None)
+
+
+def run(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    forward: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    inference: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
+    """AOTAutograd with no decompositions, so that the uncompiled graph is as fast as eager."""
+    compiler = aot_autograd(
+        fw_compiler=_without_draws_of("is_backward", forward),
+        bw_compiler=_without_draws_of("is_forward", backward or forward),
+        inference_compiler=inference or forward,
+        keep_inference_input_mutations=True,
+    )
+    # Without this, a random operator whose result is unused is dropped, and the stream shifts.
+    with inductor_config.patch(fallback_random=True):
+        return compiler(module, inputs)
+
+
+def _without_draws_of(other_half: str, compiler: Callable[..., Any]) -> Callable[..., Any]:
+    """Once unused random operators are kept, each half also keeps a copy of the other's."""
+
+    def is_kept(node: fx.Node) -> bool:
+        return node.is_impure(impure_random=node.meta.get("partitioner_tag") != other_half)
+
+    def compile_half(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        if module.graph.eliminate_dead_code(is_kept):
+            module.recompile()
+        return compiler(module, inputs)
+
+    return compile_half
+
+
+def is_mistraced(forward: fx.GraphModule) -> bool:
+    """AOTAutograd undoes `unfold` by its gradient, which zeroes what no window covers and adds up
+    what several do."""
+    return any(
+        node.target is torch.ops.aten.unfold_backward.default for node in forward.graph.nodes
+    )

@@ -1,0 +1,26 @@
+"""CUDA's state in this process."""
+
+import os
+from pathlib import Path
+
+import torch
+
+# On Linux, and under WSL.
+_DRIVERS = ("/dev/nvidiactl", "/dev/dxg")
+
+
+def current_stream(index: int) -> int:
+    """As the driver's handle. A `Stream` object would take microseconds to make."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def may_see_gpus() -> bool:
+    """Says so without asking the driver, after which the process could not fork."""
+    has_driver = any(Path(device).exists() for device in _DRIVERS)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+    return has_driver and visible and torch.backends.cuda.is_built()
+
+
+def hide() -> None:
+    """Have torch find no GPU from now on, and never ask the driver for one."""
+    os.environ.update(CUDA_VISIBLE_DEVICES="", PYTORCH_NVML_BASED_CUDA_CHECK="1")

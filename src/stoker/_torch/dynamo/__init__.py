@@ -1,0 +1,1 @@
+"""Dynamo, as a caller of the backend and as a tracer of one call."""

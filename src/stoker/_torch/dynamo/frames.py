@@ -1,0 +1,143 @@
+"""What the backend needs from Dynamo's private state while a frame is being compiled."""
+
+import functools
+import math
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch._dynamo import convert_frame
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource, RandomValueSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import CompileContext, TracingContext
+
+from stoker._torch import patches
+
+# Whom to tell when a frame that stoker has compiled reaches its limit, by Dynamo's number for it.
+_frames: dict[int | None, Callable[[str], object]] = {}
+
+
+def frame_name() -> str:
+    try:
+        frame = InstructionTranslator.current_tx()
+    except AttributeError:
+        return "graph"
+    code = frame.f_code
+    # Dynamo wraps torch's own modules, and transformers wraps its forward methods.
+    for held in (frame.f_locals.get("self"), frame.f_locals.get("fn")):
+        if isinstance(held, torch.nn.Module) and code.co_name in ("inner", "wrapper", "forward"):
+            return type(held).__name__
+    return str(code.co_name)
+
+
+def as_called(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    """Dynamo traces a float from Python's `random` as a float32 tensor, and passes a float64."""
+    drawn = [isinstance(source, RandomValueSource) for source in _sources(module)]
+    return [
+        value.double() if is_drawn and value.is_floating_point() else value
+        for value, is_drawn in zip(inputs, drawn)
+    ]
+
+
+def input_paths(module: torch.fx.GraphModule) -> list[str]:
+    """How each input is reached from the frame's locals `L` and globals `G`."""
+    return [source.name if source else "" for source in _sources(module)]
+
+
+def _sources(module: torch.fx.GraphModule) -> list[Any]:
+    given = [node.meta.get("grapharg") for node in module.graph.find_nodes(op="placeholder")]
+    return [getattr(arg, "source", None) for arg in given]
+
+
+def add_missing_guards(module: torch.fx.GraphModule) -> None:
+    """Dynamo takes -0.0 for 0.0, and forgets the dtype that `torch.autocast` defaulted to."""
+    context = TracingContext.try_get()
+    if context is None:
+        return
+    guards = context.guards_context.dynamo_guards
+    autocasts, dtypes = enters_autocast(module), _autocast_dtypes()
+
+    def stoker_guards(builder: Any, _: Any) -> None:
+        for guard in list(guards):
+            if guard.create_fn_name() in ("CONSTANT_MATCH", "EQUALS_MATCH"):
+                _guard_sign_of_zero(builder, guard)
+        if autocasts:
+            builder.guard_manager.root.add_lambda_guard(
+                lambda _: _autocast_dtypes() == dtypes, [f"autocast dtypes == {dtypes}"], None
+            )
+
+    install_guard(GlobalStateSource().make_guard(stoker_guards))
+
+
+def enters_autocast(module: torch.fx.GraphModule) -> bool:
+    return any("_enter_autocast" in str(node.target) for node in module.graph.nodes)
+
+
+def _autocast_dtypes() -> tuple[torch.dtype, torch.dtype]:
+    return torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")
+
+
+def _guard_sign_of_zero(builder: GuardBuilder, guard: Any) -> None:
+    if signs := list(_signs_of_zeros(builder.get(guard))):
+        builder.get_guard_manager(guard).add_lambda_guard(
+            lambda value: list(_signs_of_zeros(value)) == signs,
+            [f"the sign of zero in {guard.name} is unchanged"],
+            None,
+        )
+
+
+def _signs_of_zeros(value: object) -> Iterator[float]:
+    if isinstance(value, float) and value == 0:
+        yield math.copysign(1, value)
+    elif isinstance(value, complex):
+        yield from _signs_of_zeros((value.real, value.imag))
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _signs_of_zeros(item)
+
+
+def on_recompile_limit(report: Callable[[str], object]) -> None:
+    """Past its limit Dynamo runs this frame's new cases eagerly, and tells no backend."""
+    if compile_id := CompileContext.current_compile_id():
+        _frames[compile_id.frame_id] = report
+        _observe_limit()
+
+
+@functools.cache
+def _observe_limit() -> None:
+    def observing(exceeds: Any) -> Any:
+        def observed(cache_size: Any, compile_id: Any) -> tuple[bool, str]:
+            exceeded, limit = exceeds(cache_size, compile_id)
+            if exceeded and compile_id.frame_id in _frames:
+                _frames[compile_id.frame_id](
+                    f"Dynamo reached its {limit}, so new cases run eagerly and uncounted. Raise"
+                    f" torch._dynamo.config.{limit} or pass dynamic=True; TORCH_LOGS=recompiles"
+                    " shows what changes"
+                )
+            return exceeded, limit
+
+        return observed
+
+    patches.for_good(patches.Patch(convert_frame, ("exceeds_recompile_limit",), observing))
+
+
+def around_frames_for(
+    backend: Callable[..., Any], context: Callable[[types.CodeType], AbstractContextManager[object]]
+) -> None:
+    """Dynamo gives a named backend no say in tracing, so each frame's backend is looked at."""
+
+    def scoping(compile_frame: Any) -> Any:
+        def scoped(code: types.CodeType, *args: Any, **kwargs: Any) -> Any:
+            given: Any = kwargs["compiler_fn"] if "compiler_fn" in kwargs else args[4]
+            given = getattr(given, "_torchdynamo_orig_backend", given)
+            if getattr(given, "compiler_fn", given) is not backend:
+                return compile_frame(code, *args, **kwargs)
+            with context(code):
+                return compile_frame(code, *args, **kwargs)
+
+        return scoped
+
+    patches.for_good(patches.Patch(convert_frame, ("compile_frame",), scoping))

@@ -1,0 +1,53 @@
+"""Tensors without data, and running operators on them."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing as untraced
+
+from stoker._torch.symbols import Shapes
+
+__all__ = ["FakeTensor", "untraced"]
+
+# What an operator raises when its result depends on values that a fake tensor does not have.
+NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+
+def mode(shapes: Shapes | None = None) -> Any:
+    """Inside it, new tensors are fake. Without symbols it takes real tensors as operands too."""
+    if shapes is None:
+        return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    return FakeTensorMode(shape_env=shapes.env)
+
+
+def belongs_to(mode: Any, tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor) and tensor.fake_mode is mode
+
+
+def pass_as_parameter(fake: Any) -> None:
+    fake._is_param = True
+
+
+@contextlib.contextmanager
+def decomposing(mode: Any) -> Iterator[None]:
+    """For a dispatch mode that takes operators apart by itself, on this fake mode's tensors."""
+    from torch.export._trace import _ignore_backend_decomps
+
+    with (
+        mode,
+        mode.shape_env.ignore_fresh_unbacked_symbols(),
+        enable_python_dispatcher(),
+        _ignore_backend_decomps(),
+    ):
+        yield
+
+
+def decomposition(op: Any) -> Callable[..., Any]:
+    """It gives NotImplemented if there is none."""
+    return decomposition_table.get(op, op.decompose)

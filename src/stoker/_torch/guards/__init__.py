@@ -1,0 +1,1 @@
+"""Dynamo's guards in a form that is sound in another process."""

@@ -1,0 +1,166 @@
+"""Writing what a trace assumes as Python, by finding a way to each object that it is about."""
+
+import enum
+import functools
+import re
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from stoker._errors import UnsupportedError, describe
+from stoker._torch.guards import conditions, identity
+from stoker._torch.guards.reads import Assumption, Reads
+from stoker._torch.guards.writer import Writer
+
+_MAX_STEPS = 4
+_LIBRARIES = ("torch", "_operator", "operator", "math", "builtins", "einops")
+
+
+def refuse_unguarded_code(module: fx.GraphModule) -> None:
+    """Python that only AOTAutograd runs could be edited without any guard noticing."""
+    for part in module.modules():
+        if not isinstance(part, fx.GraphModule) or [*part.parameters(), *part.buffers()]:
+            raise UnsupportedError("its graph holds a module or a tensor by value")
+        for node in part.graph.nodes:
+            target = getattr(node.target, "default", node.target)
+            if node.op == "get_attr" and torch.is_tensor(getattr(part, node.target, None)):
+                raise UnsupportedError("its graph holds a tensor by value")
+            if isinstance(target, torch._ops.OpOverload):
+                composite = torch._C.DispatchKey.CompositeImplicitAutograd
+                unseen = target.namespace != "aten" and target.has_kernel_for_dispatch_key(
+                    composite
+                )
+            else:
+                package = str(getattr(target, "__module__", "")).partition(".")[0]
+                unseen = isinstance(target, types.FunctionType) and package not in _LIBRARIES
+            if unseen:
+                raise UnsupportedError(f"Dynamo does not guard the code of {node.target}")
+
+
+def assume_unpatched(module: fx.GraphModule, reads: Reads) -> None:
+    """The graph names torch's functions and methods, and AOTAutograd runs whatever has those names
+    by then, as it does for all that they call."""
+    names = {name for name in dir(torch.Tensor) if re.fullmatch("__[a-z]+__", name)}
+    for part in module.modules():
+        for node in part.graph.nodes:  # type: ignore[union-attr]
+            if node.op == "call_method":
+                names.add(node.target)
+            elif node.op == "call_function":
+                names.add(getattr(node.target, "__name__", ""))
+                names.update(getattr(getattr(node.target, "__code__", None), "co_names", ()))
+    found: dict[tuple[int, str], Any] = {}
+    while names:
+        name = names.pop()
+        for place, owner in enumerate(conditions.TORCH_NAMESPACES):
+            value = (
+                conditions.member(owner, name) if owner is torch.Tensor else vars(owner).get(name)
+            )
+            if callable(value) and not isinstance(value, type) and (place, name) not in found:
+                found[place, name] = value
+                if not identity.is_fixed(value):
+                    reads.keep_local(f"{owner.__name__}.{name} is patched with code of your own")
+                elif isinstance(value, types.FunctionType) and not _is_python_only(name):
+                    names.update(value.__code__.co_names)
+    reads.assume("torch_members({})", tuple(sorted(found)), what="torch's own functions")
+
+
+def _is_python_only(name: str) -> bool:
+    return name in ("__repr__", "__deepcopy__", "__reduce_ex__", "__format__", "__dlpack__")
+
+
+class Locator:
+    """Expressions that give the same object in another process, once the guards have held."""
+
+    def __init__(self, writer: Writer, reads: Reads, evaluate: Callable[[str], Any]) -> None:
+        self.writer, self.reads, self.evaluate = writer, reads, evaluate
+        self.known = {id(value): f"K[{place}]" for place, value in enumerate(writer.objects)}
+        self._frontier, self._steps = list(writer.objects), 0
+
+    def written(self) -> list[tuple[str, bytes, bool]]:
+        """Each assumption's expression, its fingerprint, and whether every call checks it."""
+        found: list[tuple[str, bytes, bool]] = []
+        waiting = [a for a in self.reads.assumptions.values() if not self._is_guarded(a)]
+        # An object may be found only through another assumption's value, or through a closure.
+        while waiting:
+            count, waiting = len(waiting), [a for a in waiting if not self._write(a, found)]
+            if len(waiting) == count and not self._search():
+                what = waiting[0].what
+                self.reads.keep_local(f"it reads {what}, which another process cannot look up")
+                break
+        return found
+
+    def _is_guarded(self, assumption: Assumption) -> bool:
+        return assumption.form == "{}" and id(assumption.objects[0]) in self.known
+
+    def _write(self, assumption: Assumption, found: list[tuple[str, bytes, bool]]) -> bool:
+        paths = [self._path(value) for value in assumption.objects]
+        if None in paths:
+            return False
+        expression = assumption.form.format(*paths)
+        try:
+            value = self.evaluate(expression)
+            found.append((expression, identity.fingerprint(value), assumption.always))
+        except Exception as error:
+            self.reads.keep_local(f"it reads {assumption.what}, but {describe(error)}")
+        else:
+            if not assumption.always:
+                self._learn([(expression, value)])
+        return True
+
+    def _path(self, value: Any) -> str | None:
+        if id(value) in self.known:
+            return self.known[id(value)]
+        if identity.is_literal(value):
+            return self.writer.constant(value)
+        if isinstance(value, enum.Enum) and (kind := self._path(type(value))):
+            return f"{kind}({self._path(value.value)})"
+        if found := identity.importable(value):
+            module, names = found
+            return ".".join((self.writer.module(module), *names))
+        if path := self.reads.paths.get(id(value)):
+            try:
+                if self.evaluate(path) is value:
+                    self.writer.note_globals(path)
+                    return path
+            except Exception:
+                # Dynamo's paths may use helpers of its own.
+                return None
+        return None
+
+    def _learn(self, found: Iterable[tuple[str, Any]]) -> None:
+        for path, value in found:
+            if id(value) not in self.known and not identity.is_literal(value):
+                self.known[id(value)] = path
+                self._frontier.append(value)
+
+    def _search(self) -> bool:
+        """Look one step further from the objects that are known. False once that is hopeless."""
+        self._steps += 1
+        frontier, self._frontier = self._frontier, []
+        for value in frontier:
+            self._learn(_neighbours(self.known[id(value)], value))
+        return self._steps <= _MAX_STEPS
+
+
+def _neighbours(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    yield f"type({path})", type(value)
+    if isinstance(value, type):
+        for place, base in enumerate(value.__mro__):
+            yield f"{path}.__mro__[{place}]", base
+        if not identity.is_fixed(value):
+            yield from ((f"vars({path})[{name!r}]", item) for name, item in vars(value).items())
+    elif isinstance(value, types.FunctionType):
+        yield f"behaviour({path})", conditions.behaviour(value)
+    elif type(value) in (tuple, list):
+        yield from ((f"{path}[{place}]", item) for place, item in enumerate(value))
+    elif type(value) in (dict, types.MappingProxyType):
+        keys = filter(lambda key: type(key) in (str, int), value)
+        yield from ((f"{path}[{key!r}]", value[key]) for key in keys)
+    elif isinstance(value, property | staticmethod | classmethod | functools.cached_property):
+        names = (name for name in ("fget", "fset", "__func__", "func") if hasattr(value, name))
+        yield from ((f"{path}.{name}", getattr(value, name)) for name in names)
+    elif identity.is_plain_instance(value) and hasattr(value, "__dict__"):
+        yield f"vars({path})", vars(value)

@@ -1,0 +1,234 @@
+"""What the guards and assumptions of a saved trace call."""
+
+import contextlib
+import functools
+import gc
+import json
+import math
+import os
+import sys
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from stoker._torch import switches
+from stoker._torch.guards import identity
+from stoker._torch.guards.identity import fingerprint
+
+_C: Any = torch._C
+_guards = _C._dynamo.guards
+UNBOUND = object()
+ABSENT = NotImplemented
+TORCH_NAMESPACES: tuple[Any, ...] = (
+    *(torch.Tensor, torch, torch.nn.functional),
+    *(torch.linalg, torch.special, torch.fft),
+)
+_READABLE = (types.FunctionType, property, staticmethod, classmethod, types.MethodDescriptorType)
+# What `mark_dynamic` and its relatives leave on a tensor.
+MARKS = frozenset(
+    f"_dynamo_{name}_indices"
+    for name in ("dynamic", "weak_dynamic", "unbacked", "strict_unbacked", "static")
+)
+TensorSpec = tuple[str, str, bool, int, tuple[int | None, ...], tuple[int | None, ...]]
+
+
+class Identities:
+    """Each identity guard is checked once by fingerprint, and from then on by `is`."""
+
+    def __init__(self, fingerprints: Sequence[bytes]) -> None:
+        self.fingerprints = fingerprints
+        self.objects: list[object] = [UNBOUND] * len(fingerprints)
+        # Whether a guard has met another object with the right fingerprint.
+        self.met_twin = False
+        self._bound: set[int] = set()
+        # The last object that failed each guard, so that it is not fingerprinted at each call.
+        self._unlike: dict[int, Callable[[], object]] = {}
+
+    def bind(self, place: int, value: object) -> bool:
+        if place in self._unlike and self._unlike[place]() is value:
+            return False
+        if fingerprint(value) != self.fingerprints[place]:
+            with contextlib.suppress(TypeError):
+                self._unlike[place] = weakref.ref(value)
+            return False
+        # Objects that were distinct for the trace, as two sentinels are, have to stay so.
+        if self.objects[place] is UNBOUND and id(value) not in self._bound:
+            self._bound.add(id(value))
+            self.objects[place] = value
+        self.met_twin |= self.objects[place] is not value
+        return self.objects[place] is value
+
+
+class DictContents:
+    """Stands in for a guard on a dictionary's version, which differs in every process."""
+
+    def __init__(self, expected: list[bytes]) -> None:
+        self.expected, self.version = expected, -1
+
+    def __call__(self, value: dict[Any, Any]) -> bool:
+        version = _guards.dict_version(value)
+        if version != self.version and dict_contents(value) == self.expected:
+            self.version = version
+        return bool(version == self.version)
+
+
+def dict_contents(value: dict[Any, Any]) -> list[bytes]:
+    return [fingerprint((key, tuple(v) if isinstance(v, tuple) else v)) for key, v in value.items()]
+
+
+def dispatch_keys(keys: Any) -> int:
+    """As this thread's modes, such as autocast, modify them."""
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    return int(((keys | included) - excluded).raw_repr())
+
+
+def _unset(*_: object) -> bool:
+    return False
+
+
+class Tensors:
+    """Checks tensors against the trace in Python once. From then on, `quick` checks them in C++
+    against those that passed."""
+
+    def __init__(self, specs: Sequence[TensorSpec]) -> None:
+        self.specs = specs
+        self.quick: Callable[..., bool] = _unset
+
+    def __call__(self, *tensors: torch.Tensor) -> bool:
+        if not all(map(_fits, tensors, self.specs)):
+            return False
+        if self.quick is _unset:
+            self.quick = _guards.TensorGuards(
+                *tensors,
+                dynamic_dims_sizes=[list(spec[4]) for spec in self.specs],
+                dynamic_dims_strides=[list(spec[5]) for spec in self.specs],
+            ).check
+        return True
+
+
+def _fits(tensor: torch.Tensor, spec: TensorSpec) -> bool:
+    dtype, device, requires_grad, keys, sizes, strides = spec
+    return (
+        tensor.dim() == len(sizes)
+        and all(
+            a is None or a == b for a, b in zip(sizes + strides, tensor.shape + tensor.stride())
+        )
+        and (str(tensor.dtype), str(tensor.device)) == (dtype, device)
+        and tensor.requires_grad == requires_grad
+        and dispatch_keys(_C._dispatch_keys(tensor)) == keys
+    )
+
+
+class GlobalState:
+    """Grad mode, autocast, the default dtype and so on. The thread count is left out unless the
+    traced code reads it, so that a trace serves a machine with another number of cores."""
+
+    def __init__(self, state: str, any_threads: bool) -> None:
+        self.state, self.any_threads = json.loads(state), any_threads
+        # The check for the thread count of the latest call.
+        self.quick: Callable[[], bool] = _unset
+
+    def __call__(self) -> bool:
+        threads = torch.get_num_threads() if self.any_threads else self.state["num_threads"]
+        self.quick = _global_state_check(json.dumps({**self.state, "num_threads": threads}))
+        return self.quick()
+
+
+@functools.lru_cache(maxsize=64)
+def _global_state_check(state: str) -> Callable[[], bool]:
+    guard = _guards.GlobalStateGuard.__new__(_guards.GlobalStateGuard)
+    guard.__setstate__(state)
+    return guard.check  # type: ignore[no-any-return]
+
+
+def marks_fit(tensor: torch.Tensor, expected: dict[str, set[int]]) -> bool:
+    given = vars(tensor)
+    return all(name in expected and given[name] <= expected[name] for name in MARKS & given.keys())
+
+
+def exactly(value: object, expected: object) -> bool:
+    """Equality that tells -0.0 from 0.0, and 1 from 1.0 and True, inside containers too."""
+    if type(value) is not type(expected):
+        return False
+    if isinstance(value, tuple | list) and isinstance(expected, tuple | list):
+        return len(value) == len(expected) and all(map(exactly, value, expected))
+    if isinstance(value, float | complex):
+        return repr(value) == repr(expected)
+    return bool(value == expected)
+
+
+def class_member(kind: type, name: str) -> Any:
+    """The code of what `name` is for instances of the class."""
+    member = next(vars(base)[name] for base in kind.__mro__ if name in vars(base))
+    function: Any = member.fget if isinstance(member, property) else getattr(kind, name)
+    return function.__code__
+
+
+def member(holder: Any, name: str) -> Any:
+    """An attribute, or ABSENT. That of a class is taken as it was written, and is not run."""
+    if not isinstance(holder, type):
+        return getattr(holder, name, ABSENT)
+    bases = (*holder.__mro__, *type(holder).__mro__)
+    found = next((vars(base)[name] for base in bases if name in vars(base)), ABSENT)
+    if type(found) is types.FunctionType and identity.is_fixed(found):
+        # Importing Dynamo swaps some of torch's methods for others of its own.
+        return found if name not in ("__init__", "__setstate__") else "torch's"
+    opaque = hasattr(type(found), "__get__") and not isinstance(found, _READABLE)
+    return type(found) if opaque else found
+
+
+def outline(holder: Any, name: str) -> Any:
+    """The same, but only the type of a value, which has a guard of its own or was not used."""
+    found = member(holder, name)
+    return found if found is ABSENT or isinstance(found, _READABLE) else type(found).__qualname__
+
+
+def behaviour(function: types.FunctionType) -> tuple[Any, ...]:
+    return function, function.__defaults__, function.__kwdefaults__, identity.cells(function)
+
+
+def torch_members(names: Sequence[tuple[int, str]]) -> str:
+    found = (member(TORCH_NAMESPACES[place], name) for place, name in names)
+    return repr([(identity.is_fixed(each), getattr(each, "__name__", "")) for each in found])
+
+
+def namespace(
+    scope: dict[str, Any], constants: list[Any], identities: Identities
+) -> dict[str, Any]:
+    """The globals of a trace's guards."""
+    return {
+        **NAMESPACE,
+        "G": scope,
+        "C": constants,
+        "K": identities.objects,
+        "bind": identities.bind,
+    }
+
+
+NAMESPACE: dict[str, Any] = {
+    "modules": sys.modules,
+    "environ": os.environ,
+    "fingerprint": fingerprint,
+    "member": member,
+    "outline": outline,
+    "behaviour": behaviour,
+    "torch_members": torch_members,
+    "switches": switches.read,
+    "torch": torch,
+    "math": math,
+    "inf": math.inf,
+    "MARKS": MARKS,
+    "marks_fit": marks_fit,
+    "exactly": exactly,
+    "class_member": class_member,
+    "dispatch_keys": dispatch_keys,
+    # Gives the dictionary behind a class's read-only view of it.
+    "referents": gc.get_referents,
+    "attribute": object.__getattribute__,
+    "___as_tensor": torch._as_tensor_fullprec,
+    "___dict_contains": lambda key, value: dict.__contains__(value, key),
+    "__math_isnan": math.isnan,
+}

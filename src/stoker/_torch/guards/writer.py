@@ -1,0 +1,327 @@
+"""Dynamo's guards as one Python function that another process can run.
+
+Each recorded check is written out as a line of Python. One that is not known here makes the trace
+unsaveable, so no guard is dropped.
+"""
+
+import builtins
+import contextlib
+import ctypes
+import dis
+import inspect
+import re
+import types
+from typing import Any
+
+import torch
+
+from stoker._errors import UnsupportedError
+from stoker._torch.guards import conditions, identity, lookups
+from stoker._torch.guards.recording import Recording, Value
+
+_C: Any = torch._C
+# In these, {0} is the parent's value and {1} is the accessor's key.
+_ACCESSORS = {
+    "getattr_manager": "getattr({0}, {1})",
+    "generic_getattr_manager": "attribute({0}, {1})",
+    "get_generic_dict_manager": "attribute({0}, '__dict__')",
+    "dict_getitem_manager": "{0}[{1}]",
+    "getitem_manager": "{0}[{1}]",
+    "list_getitem_manager": "list.__getitem__({0}, {1})",
+    "tuple_getitem_manager": "tuple.__getitem__({0}, {1})",
+    "set_getitem_manager": "list({0})[{1}]",
+    "get_key_manager": "list(dict.keys({0}))[{1}]",
+    "get_value_manager": "list(dict.values({0}))[{1}]",
+    "type_manager": "type({0})",
+    "type_dict_manager": "referents({0}.__dict__)[0]",
+    "type_mro_manager": "{0}.__mro__",
+    "code_manager": "{0}.__code__",
+    "closure_manager": "{0}.__closure__",
+    "func_defaults_manager": "{0}.__defaults__",
+    "func_kwdefaults_manager": "{0}.__kwdefaults__",
+    "grad_manager": "{0}.grad",
+    "weakref_call_manager": "{0}()",
+    "call_function_no_args_manager": "{0}()",
+}
+# Dynamo's lambda accessors, by the names that their code uses.
+_LAMBDAS = {
+    ("torch", "_as_tensor_fullprec"): "___as_tensor({0})",
+    ("item",): "{0}.item()",
+    ("_fields",): "{0}._fields",
+    ("int",): "int({0})",
+    ("dataclass_fields",): "__import__('dataclasses').fields({0})",
+}
+# In these, {0} is the value and {1} is the guard's first argument.
+_LEAVES = {
+    "add_true_match_guard": "{0} is True",
+    "add_false_match_guard": "{0} is False",
+    "add_none_match_guard": "{0} is None",
+    "add_not_none_guard": "{0} is not None",
+    "add_float_is_nan_guard": "type({0}) is float and {0} != {0}",
+    "add_complex_is_nan_guard": "type({0}) is complex and {0} != {0}",
+    "add_length_check_guard": "len({0}) == {1}",
+    "add_dict_length_check_guard": "dict.__len__({0}) == {1}",
+    "add_no_hasattr_guard": "not hasattr({0}, {1})",
+    "add_dual_level_match_guard": "torch.autograd.forward_ad._current_level == {1}",
+}
+_LOCALS = ("args", "kwargs", "function")
+_LOCALS_LINE = "L = {'function': function, 'args': args, 'kwargs': kwargs}"
+
+
+class Writer:
+    """Writes `check(function, args, kwargs)`, and collects what it refers to."""
+
+    def __init__(
+        self, recording: Recording, traced_code: set[types.CodeType], found: lookups.Lookups
+    ) -> None:
+        self.recording, self.traced_code, self.lookups = recording, traced_code, found
+        self.lines: list[str] = []
+        self.constants: list[Any] = []
+        # What the guards hold by identity, and the fingerprint of each.
+        self.objects: list[Any] = []
+        self.fingerprints: list[bytes] = []
+        # Globals of the traced frame that the checks read, and other modules that they name.
+        self.globals: set[str] = set()
+        self.modules: set[str] = set()
+        self._places: dict[int, int] = {}
+        self._classes: set[type] = set()
+        self._tensors: list[tuple[str, conditions.TensorSpec]] = []
+        self._written: set[str] = set()
+
+    def write(self, extra: list[str]) -> None:
+        root = self.recording.root
+        for condition in extra:
+            self._require(condition)
+        self._leaves(root)
+        # Arguments go first, because most often they are what tells two traces apart.
+        self._group([value for value in root.children if _is_argument(value)])
+        self.lines.append(_LOCALS_LINE)
+        for expression in self.recording.expressions:
+            self._expression(expression)
+        self._group([value for value in root.children if not _is_argument(value)])
+        for name, args in self.recording.relations:
+            self._relation(name, args)
+
+    def code(self, assumptions: list[tuple[str, bytes, bool]]) -> types.CodeType:
+        """Defines `check`, and `assumed`, which gives the values that are compared only once."""
+        for expression, expected, always in assumptions:
+            if always:
+                self._require(f"fingerprint({expression}) == {expected!r}")
+        once = "".join(f"{expression}, " for expression, _, always in assumptions if not always)
+        body = "".join(f"    {line}\n" for line in self.lines)
+        source = (
+            f"def check(function, args, kwargs):\n{body}    return True\n"
+            f"def assumed(function, args, kwargs):\n    {_LOCALS_LINE}\n    return ({once})\n"
+        )
+        return compile(source, "<stoker guards>", "exec")
+
+    def constant(self, value: object) -> str:
+        if type(value) in (str, int, bool, type(None)):
+            return repr(value)
+        self.constants.append(value)
+        return f"C[{len(self.constants) - 1}]"
+
+    def _quickly(self, check: object, arguments: str) -> str:
+        name = self.constant(check)
+        return f"{name}.quick({arguments}) or {name}({arguments})"
+
+    def _require(self, condition: str) -> None:
+        if condition not in self._written:
+            self._written.add(condition)
+            self.lines.append(f"if not ({condition}): return False")
+
+    def _group(self, values: list[Value]) -> None:
+        for value in values:
+            self._visit(value, self.recording.root)
+        if self._tensors:
+            variables, specs = zip(*self._tensors)
+            self._require(self._quickly(conditions.Tensors(specs), ", ".join(variables)))
+            self._tensors = []
+
+    def _visit(self, value: Value, parent: Value) -> None:
+        example: Any = value.arguments.get("example_value")
+        if parent.variable == "G" and inspect.ismodule(example) and identity.is_dynamos(example):
+            # Dynamo's stand-ins for builtins, which eager never runs. torch's version covers them.
+            return
+        access = self._access(value, parent)
+        if access in (*_LOCALS, "G"):
+            value.variable = access
+        else:
+            value.variable = f"v{len(self.lines)}"
+            self.lines.append(f"{value.variable} = {access}")
+        if value.arguments["guard_manager_enum"].name == "DICT_GUARD_MANAGER":
+            self._same(f"type({value.variable})", type(example))
+            if not self._by_key(value):
+                self._require(f"len({value.variable}) == {len(example)}")
+        if value.accessor == "code_manager":
+            self._same_globals(parent)
+        self._leaves(value)
+        for child in value.children:
+            self._visit(child, value)
+
+    def _by_key(self, value: Value) -> bool:
+        """Turns guards on a dictionary's length and places into guards on its keys, if those do."""
+        example: Any = value.arguments["example_value"]
+        entries = [child for child in value.children if child.accessor == "get_value_manager"]
+        if not self.lookups.only_keys_matter(example):
+            return False
+        keys = [list(dict.keys(example))[entry.arguments["index"]] for entry in entries]
+        if not all(map(lookups.is_nameable, keys)):
+            return False
+        for entry, key in zip(entries, keys):
+            entry.accessor, entry.arguments["key"] = "dict_getitem_manager", key
+        value.children = [c for c in value.children if c.accessor != "get_key_manager"]
+        value.leaves = [leaf for leaf in value.leaves if "length_check" not in leaf[0]]
+        return True
+
+    def _access(self, value: Value, parent: Value) -> str:
+        given = value.arguments
+        if value.accessor == "framelocals_manager":
+            return str(given["key"][0])
+        if value.accessor == "globals_dict_manager":
+            return "G"
+        if value.accessor == "lambda_manager":
+            function = given["python_lambda"]
+            if isinstance(given["example_value"], types.ModuleType) and function.__defaults__:
+                return self.module(given["example_value"])
+            form = _LAMBDAS.get(function.__code__.co_names)
+        else:
+            form = _ACCESSORS.get(value.accessor)
+        if form is None:
+            raise UnsupportedError(f"the guard on {given.get('source')} cannot be saved")
+        key = next((given[name] for name in ("attr", "key", "index") if name in given), None)
+        if parent.variable == "G":
+            self.globals.add(str(key))
+        holder = parent.arguments.get("example_value")
+        if value.accessor == "dict_getitem_manager" and isinstance(holder, dict):
+            if type(holder).__getitem__ is not dict.__getitem__:
+                form = "dict.__getitem__({0}, {1})"
+            if hasattr(holder, "__missing__"):
+                self._require(f"dict.__contains__({parent.variable}, {self.constant(key)})")
+        if value.accessor == "getattr_manager" and str(key).isidentifier():
+            with contextlib.suppress(SyntaxError):
+                compile(f"_.{key}", "", "eval")
+                return f"{parent.variable}.{key}"
+        return form.format(parent.variable, self.constant(key))
+
+    def module(self, module: types.ModuleType) -> str:
+        self.modules.add(module.__name__)
+        return f"modules[{module.__name__!r}]"
+
+    def _same_globals(self, holder: Value) -> None:
+        """Equal code in another module reads other globals than those that are guarded."""
+        scope = getattr(holder.arguments.get("example_value"), "__globals__", {})
+        if module := identity.module_of(scope):
+            self._require(f"{holder.variable}.__globals__ is {self.module(module)}.__dict__")
+
+    def _same(self, expression: str, expected: object) -> None:
+        if id(expected) not in self._places:
+            self._places[id(expected)] = len(self.fingerprints)
+            self.objects.append(expected)
+            self.fingerprints.append(identity.fingerprint(expected))
+        place = self._places[id(expected)]
+        self._require(f"{expression} is K[{place}] or bind({place}, {expression})")
+        if isinstance(expected, type) and expected not in self._classes:
+            self._classes.add(expected)
+            self._same_methods(f"K[{place}]", expected)
+
+    def _same_methods(self, expression: str, kind: type) -> None:
+        """Dynamo does not guard every method that it follows against being patched."""
+        seen: set[str] = set()
+        for base in kind.__mro__:
+            for name, function in identity.methods(base):
+                if name not in seen and function.__code__ in self.traced_code:
+                    plain = isinstance(vars(base)[name], types.FunctionType)
+                    form = "getattr({}, {!r}).__code__" if plain else "class_member({}, {!r})"
+                    self._same(form.format(expression, name), function.__code__)
+            seen.update(vars(base))
+
+    def _leaves(self, value: Value) -> None:
+        for name, args in value.leaves:
+            if condition := self._leaf(value.variable, name, args):
+                self._require(condition)
+
+    def _leaf(self, variable: str, name: str, args: tuple[Any, ...]) -> str | None:
+        first = args[0]
+        if name in _LEAVES:
+            return _LEAVES[name].format(variable, repr(first))
+        match name.removeprefix("add_").removesuffix("_guard"):
+            case "type_match":
+                self._same(f"type({variable})", _at(first))
+            case "id_match":
+                self._same(variable, _at(first))
+            case "equals_match" if type(first) in (int, str):
+                return f"type({variable}) is {type(first).__name__} and {variable} == {first!r}"
+            case "equals_match":
+                return f"exactly({variable}, {self.constant(first)})"
+            case "dict_contains" | "set_contains":
+                holds = "dict.__contains__" if "dict" in name else f"type({variable}).__contains__"
+                return f"{holds}({variable}, {self.constant(args[1])}) is {bool(first)}"
+            case "mapping_keys":
+                return f"list({variable}.keys()) == {self.constant(list(first.keys()))}"
+            case "dict_version":
+                contents = conditions.DictContents(conditions.dict_contents(first))
+                return f"{self.constant(contents)}({variable})"
+            case "dispatch_key_set":
+                return f"dispatch_keys({variable}) == {conditions.dispatch_keys(first)}"
+            case "tensor_match":
+                self._tensor(variable, *args)
+            case "dimension_marking" if not any(entry[0] for entry in args[2].values()):
+                marked = f"marks_fit({variable}, {self.constant(first)})"
+                return f"MARKS.isdisjoint({variable}.__dict__) or {marked}"
+            case "global_state":
+                any_threads = not any("get_num_threads" in c.co_names for c in self.traced_code)
+                return self._quickly(conditions.GlobalState(first.__getstate__(), any_threads), "")
+            case "torch_function_mode_stack" | "default_device":
+                if _C._len_torch_function_stack():
+                    raise UnsupportedError("a torch function mode or default device is active")
+                return "not torch._C._len_torch_function_stack()"
+            case "lambda" if "top_saved_tensors_hooks" in args[1][0]:
+                return "torch._C._autograd._top_saved_tensors_default_hooks(True) is None"
+            case _:
+                text = next((arg[0] for arg in args if isinstance(arg, list) and arg), name)
+                raise UnsupportedError(f"the guard {str(text).partition('#')[0]} cannot be saved")
+        return None
+
+    def _tensor(
+        self, variable: str, tensor: torch.Tensor, sizes: Any, strides: Any, *rest: Any
+    ) -> None:
+        kind, keys = rest[-2:]
+        self._same(f"type({variable})", kind)
+        facts = (str(tensor.dtype), str(tensor.device), tensor.requires_grad)
+        spec = (*facts, conditions.dispatch_keys(keys), tuple(sizes), tuple(strides))
+        if all(variable != known for known, _ in self._tensors):
+            self._tensors.append((variable, spec))
+
+    def _expression(self, expression: str) -> None:
+        code = compile(expression, "", "eval")
+        names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_NAME"}
+        if names - {"L", "G", *conditions.NAMESPACE, *vars(builtins)}:
+            raise UnsupportedError(f"the guard {expression} cannot be saved")
+        self.note_globals(expression)
+        self._require(expression)
+
+    def note_globals(self, expression: str) -> None:
+        self.globals.update(re.findall(r"\bG\['(\w+)'\]", expression))
+
+    def _relation(self, name: str, args: tuple[Any, ...]) -> None:
+        managers = args[:2] if name == "object_aliasing" else args[0]
+        variables = [self.recording.value_of(manager).variable for manager in managers]
+        if name == "object_aliasing":
+            # A value without a variable is Dynamo's own.
+            if all(variables):
+                self._require(" is ".join(variables))
+        elif name == "no_tensor_aliasing":
+            distinct = ", ".join(f"id({variable})" for variable in set(variables))
+            self._require(f"len({{{distinct}}}) == {len(set(variables))}")
+        else:
+            raise UnsupportedError(f"a {name.replace('_', ' ')} guard cannot be saved")
+
+
+def _is_argument(value: Value) -> bool:
+    return value.accessor == "framelocals_manager" and value.arguments["key"][0] != "function"
+
+
+def _at(address: int) -> Any:
+    """The guarded object, which Dynamo has just read from a live value."""
+    return ctypes.cast(address, ctypes.py_object).value

@@ -1,0 +1,228 @@
+"""Corrections to how Inductor indexes, splits and vectorises the loops that it generates."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._inductor import decomposition, graph, index_propagation, ir, loop_body
+from torch._inductor.codegen import cpp, cpp_utils
+from torch._inductor.index_propagation import SymPyOps
+from torch._inductor.lowering import to_dtype
+from torch._inductor.virtualized import V, ops
+from torch.fx.experimental import symbolic_shapes
+from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
+
+from stoker._torch.patches import Patch, patching
+
+Method = Callable[..., Any]
+_VECTORISING = (cpp.TilingSelect, "_select_tiling_indices")
+# An index with a larger factor may overflow, and sympy would simplify it as though it could not.
+_LARGEST_FACTOR = 2**31
+
+
+@patching(cpp_utils.CppPrinter, "_print_ModularIndexing", "_print_Mod")
+def floored_modulus(print_stock: Method) -> Method:
+    """Simplification takes an index's modulus to be Python's, and C's is negative below zero."""
+
+    def print_modulus(printer: Any, expr: Any) -> Any:
+        base, *divisor, modulus = expr.args
+        if base.is_nonnegative:
+            return print_stock(printer, expr)
+        terms = (FloorDiv(base, *divisor) if divisor else base, modulus)
+        return "c10::div_mod<int64_t>({}, {})".format(*map(printer.doprint, terms))
+
+    return print_modulus
+
+
+@patching(cpp.CppScheduling, "try_loop_split")
+def splitting_evenly(split: Method) -> Method:
+    """A loop that is split by a divisor of its index loses what is left over."""
+
+    def try_split(scheduling: Any, nodes: list[Any]) -> Any:
+        return split(scheduling, nodes) if all(map(_divides_evenly, nodes)) else nodes
+
+    return try_split
+
+
+def _divides_evenly(node: Any) -> bool:
+    if not any(expr.has(FloorDiv) for expr in node._body.indexing_exprs.values()):
+        return True
+    body = node.node.get_default_sizes_body()[1]
+    return all(
+        V.graph.sizevars.statically_known_multiple_of(body.var_ranges[index], divisor)
+        for expr in body.indexing_exprs.values()
+        for index, divisor in (division.args for division in expr.find(FloorDiv))
+        if index in body.var_ranges
+    )
+
+
+@patching(*_VECTORISING)
+def reducing_in_one_dimension(select: Method) -> Method:
+    """A reduction over square tiles mishandles the rows and columns that fill no tile."""
+
+    def select_indices(selector: Any, functions: Any, sizes: Any, factor: int) -> Any:
+        indices = select(selector, functions, sizes, factor)
+        return indices[-1:] if any(reduced for _, reduced in sizes) else indices
+
+    return select_indices
+
+
+def _unvectorised_if(is_at_fault: Callable[[fx.Node], bool]) -> Patch:
+    """Keeps a loop scalar if any step of its body is at fault."""
+
+    def wrap(select: Method) -> Method:
+        def select_indices(selector: Any, functions: Any, *rest: Any) -> Any:
+            bodies = cpp._get_loop_body(functions)
+            blocks = [b for body in bodies for b in (body.root_block, *body.subblocks.values())]
+            if any(is_at_fault(step) for block in blocks for step in block.graph.nodes):
+                return []
+            return select(selector, functions, *rest)
+
+        return select_indices
+
+    return patching(*_VECTORISING)(wrap)
+
+
+@_unvectorised_if
+def reducing_bytes_one_by_one(step: fx.Node) -> bool:
+    # A reduction's arguments are the handler, the result's dtype and the operand's.
+    return step.target == "reduction" and step.args[2] in (torch.int8, torch.uint8)
+
+
+@_unvectorised_if
+def accumulating_one_by_one(step: fx.Node) -> bool:
+    return step.target == "store" and "atomic_add" in (*step.args, *step.kwargs.values())
+
+
+@patching(cpp.CppVecOverrides, "eq", "lt", "le", "gt", "ge")
+def comparing_masks_as_numbers(compare: Method) -> Any:
+    """Vectors of bools have no order, and those made from different types do not compare."""
+
+    @functools.wraps(compare)
+    def spell(*operands: Any) -> Any:
+        if all(x.dtype == torch.bool for x in operands):
+            operands = tuple(ops.to_dtype(x, torch.float32).value for x in operands)
+        return compare(*operands)
+
+    return staticmethod(spell)
+
+
+@patching(cpp.CppVecOverrides, "masked")
+def with_one_mask_type(masked: Method) -> Any:
+    """A vector of bools has the type that it was compared in, and padding is always of floats."""
+
+    def spell(mask: Any, body: Method, other: Any) -> Any:
+        def of_floats() -> Any:
+            result, kernel = body(), V.kernel
+            if result.dtype != torch.bool or not result.is_vec:
+                return result
+            code = kernel._get_mask_cast(result, torch.float32)
+            cast = kernel.cse.generate(kernel.compute, code, dtype=torch.bool)
+            cast.update_on_args("to_dtype", (result,), {})
+            return cast
+
+        return masked(mask, of_floats, other)
+
+    return staticmethod(spell)
+
+
+@patching(SymPyValueRangeAnalysis, "eq")
+def unknown_for_bools(bound: Method) -> Any:
+    """The analysis of ranges would ask sympy whether one truth value is above another."""
+
+    def equal(a: Any, b: Any) -> Any:
+        are_bools = any(ValueRanges.wrap(each).is_bool for each in (a, b))
+        return ValueRanges.unknown_bool() if are_bools else bound(a, b)
+
+    return staticmethod(equal)
+
+
+@patching(symbolic_shapes, "_maybe_evaluate_static_worker")
+def with_unknown_ranges(evaluate: Method) -> Method:
+    """Simplifying `max(0, i)` asks about a loop's variable without saying what range it has."""
+
+    def evaluate_static(expr: Any, symbols: Any, *rest: Any) -> Any:
+        return None if any(each.vr is None for each in symbols) else evaluate(expr, symbols, *rest)
+
+    return evaluate_static
+
+
+@patching(loop_body.LoopBody, "get_read_expr")
+def none_if_unread(index_of_read: Method) -> Method:
+    """A buffer's users include the loops that only have to run after it, and never read it."""
+
+    def get_read_expr(body: Any, name: str) -> Any:
+        try:
+            return index_of_read(body, name)
+        except KeyError:
+            return None
+
+    return get_read_expr
+
+
+@patching(cpp.CppOverrides, "abs", "sign", "truncdiv")
+def in_own_type(spell: Method) -> Any:
+    """C++ widens a narrow integer to compute with it, so the result does not wrap around."""
+
+    @functools.wraps(spell)
+    def narrowed(x: Any, *rest: Any) -> str:
+        code = spell(x, *rest)
+        return f"decltype({x})({code if isinstance(code, str) else code.getvalue().strip()})"
+
+    return staticmethod(narrowed)
+
+
+@patching(graph.GraphLowering, "call_function")
+def in_traced_dtype(lower: Method) -> Method:
+    """Some lowerings promote integers, where eager's kernel keeps their type."""
+
+    def call_function(lowering: Any, *call: Any) -> Any:
+        result, traced = lower(lowering, *call), lowering.current_node.meta.get("val")
+        if isinstance(result, ir.TensorBox) and isinstance(traced, torch.Tensor):
+            return result if result.get_dtype() == traced.dtype else to_dtype(result, traced.dtype)
+        return result
+
+    return call_function
+
+
+@patching(index_propagation.IndexPropagation, "propagate_sympy")
+def only_in_int64(propagate: Method) -> Method:
+    """Values that are folded into index expressions are neither rounded nor wrapped around."""
+
+    def propagate_exact(handler: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        operands = [arg.value for arg in args if hasattr(arg, "is_symbolic")]
+        if operands and name != "identity" and not _is_exact(name, args, kwargs, operands):
+            return handler.fallback(name, args, kwargs)
+        return propagate(handler, name, args, kwargs)
+
+    return propagate_exact
+
+
+def _is_exact(name: str, args: Any, kwargs: dict[str, Any], operands: list[Any]) -> bool:
+    if any(operand.dtype != torch.int64 for operand in operands):
+        return False
+    if name in ("floordiv", "mod", "remainder") and not sympy.sympify(operands[1].expr).is_positive:
+        return False
+    result = getattr(SymPyOps, name)(*operands, *args[len(operands) :], **kwargs)
+    if result is NotImplemented or result.dtype != torch.int64:
+        return False
+    factors = sympy.sympify(result.expr).atoms(sympy.Integer)
+    return all(abs(factor) < _LARGEST_FACTOR for factor in factors)
+
+
+def vectors_spelling(name: str, form: str) -> Patch:
+    """Has vector code compute a function by this C++, in which `{}` is the operand."""
+
+    def spell(x: Any) -> str:
+        return form.format(x)
+
+    spell.__name__ = name
+    return Patch(cpp.CppVecOverrides, (name,), lambda _: staticmethod(spell))
+
+
+def decomposing(more: dict[Any, Any]) -> Patch:
+    return Patch(decomposition, ("decompositions",), lambda stock: stock | more)

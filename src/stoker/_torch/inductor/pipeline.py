@@ -1,0 +1,154 @@
+"""Driving Inductor from a function on fake tensors to the C++ that it would compile."""
+
+import functools
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+import torch._inductor.lowering
+from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch import config as functorch_config
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._inductor import compile_fx, config, cpu_vec_isa, sizevars
+from torch._inductor.codegen import cpp
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.exc import InductorError as LoweringError
+from torch._inductor.virtualized import V
+from torch._subclasses import fake_impls
+from torch.fx.experimental import _config as shapes_config
+
+from stoker._errors import UnsupportedError
+from stoker._torch import versions
+from stoker._torch.patches import Patch, applied, patching
+
+__all__ = ["LoweringError"]
+
+_CONFIG = {
+    "cpp_wrapper": True,
+    "fx_graph_cache": False,
+    "compile_threads": 1,
+    # Random operators that a decomposition makes must use torch's generator too.
+    "fallback_random": True,
+    # Sites inside branches carry no token, so they keep their order only if nothing is moved.
+    "reorder_for_locality": False,
+    "reorder_for_peak_memory": False,
+    # Padding would give eager kernels and saved tensors strides that were not traced.
+    "comprehensive_padding": False,
+    # The runtime checks the inputs, and `fallbacks` what eager kernels give.
+    "size_asserts": False,
+    # A fixed count sizes reduction buffers, which a client with more threads overruns.
+    "cpp.dynamic_threads": True,
+    # With dynamic threads this only steers how many loop levels are shared out.
+    "cpp.threads": 16,
+}
+_ISAS: dict[str, Callable[[], cpu_vec_isa.VecISA]] = {
+    "x86-64-v3": cpu_vec_isa.VecAVX2,
+    "x86-64-v4": cpu_vec_isa.VecAVX512,
+    "armv8-a": cpu_vec_isa.VecNEON,
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    function: torch.nn.Module
+    # Fake tensors and symbols, and the fake mode that they belong to.
+    args: Sequence[Any]
+    mode: Any
+    # The CPU level that loops are vectorised for.
+    platform: str
+    # Inductor's options, and changes to its code.
+    options: Mapping[str, Any]
+    patches: Sequence[Patch]
+
+
+class Done(BaseException):
+    """Leaves torch's compile pipeline, with a result, once the part that is needed has run."""
+
+
+def run(job: Job, options: Mapping[str, Any], patches: Iterable[Patch]) -> Any:
+    """Decompose and lower the function, and give what Inductor makes of it."""
+
+    def lower(gm: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+        extra = compile_fx.create_compiler_config_extra(gm if versions.since(12) else config)  # type: ignore[arg-type]
+        with V.set_real_inputs(example_inputs), V.set_aot_compilation(True):
+            compiled = compile_fx.compile_fx_forward(
+                gm,
+                example_inputs,
+                num_orig_model_outputs=len(gm.graph.output_node().args[0]),  # type: ignore[arg-type]
+                num_example_inputs=len(example_inputs),
+                compiler_config_extra=extra,
+                inner_compile=functools.partial(compile_fx.compile_fx_inner, cpp_wrapper=True),
+                is_inference=True,
+            )
+        raise Done(compiled)
+
+    ours = (_expanding, _with_sizes_of_one, _sharing_only_long_loops)
+    with (
+        config.patch({**_CONFIG, **job.options, **options}),
+        applied((*_for_platform(job.platform), *ours, *job.patches, *patches)),
+        functorch_config.patch(enable_autograd_cache=False),
+        torch._guards.compile_context(torch._guards.CompileContext(None)),
+        torch._guards.tracing(torch._guards.TracingContext(job.mode)),
+        torch._dynamo.utils.get_metrics_context(),
+        enable_python_dispatcher(),
+        V.set_fake_mode(job.mode),
+        torch.no_grad(),
+    ):
+        try:
+            aot_module_simplified(
+                job.function,  # type: ignore[arg-type]
+                job.args,
+                fw_compiler=lower,
+                decompositions=select_decomp_table(),
+                keep_inference_input_mutations=True,
+            )
+        except Done as done:
+            return done.args[0]
+    raise UnsupportedError("the graph never reached the compiler")
+
+
+def check_self_contained(graph: Any, proxied: object) -> None:
+    if graph.constants:
+        raise UnsupportedError("a decomposition made a constant tensor")
+    if proxied:
+        raise UnsupportedError("Inductor has left an operator to torch's proxy executor")
+
+
+def _for_platform(platform: str) -> list[Patch]:
+    """Asking torch for the ISA would run the compiler, and answer for this host."""
+    isas = [_ISAS[platform]()] if platform in _ISAS else []
+    kinds = (cpu_vec_isa.VecISA, cpu_vec_isa.VecAVX512)
+    return [
+        Patch(cpu_vec_isa, ("valid_vec_isa_list",), lambda _: lambda: isas),
+        *(Patch(kind, ("__bool__",), lambda _: lambda _: True) for kind in kinds),
+    ]
+
+
+@patching(sizevars, "sympy")
+def _expanding(_: Any) -> Any:
+    """Finding a loop's strides needs only products multiplied out. The general `simplify` that
+    Inductor uses for it can take a third of its time."""
+    return types.SimpleNamespace(**vars(sympy) | {"simplify": sympy.expand})
+
+
+@patching(fake_impls, "_compute_stride")
+def _with_sizes_of_one(view_strides: Any) -> Any:
+    """Inductor forgets here that a size may be 1, and would guard that it is not."""
+    return lambda *layout, size_oblivious=False: view_strides(
+        *layout, size_oblivious or shapes_config.backed_size_oblivious
+    )
+
+
+@patching(cpp.CppKernel, "decide_parallel_depth")
+def _sharing_only_long_loops(decide: Any) -> Any:
+    """Dynamic threads would share out even a loop of eight elements."""
+
+    def parallel_depth(kernel: Any, most: Any, threads: int) -> Any:
+        may_grow = any(sympy.sympify(size).free_symbols for size in kernel.call_ranges)
+        with config.patch({"cpp.dynamic_threads": may_grow}):
+            return decide(kernel, most, threads)
+
+    return parallel_depth

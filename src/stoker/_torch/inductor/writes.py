@@ -1,0 +1,159 @@
+"""Limits on Inductor's passes that let values share memory which the program keeps apart."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import ir, lowering
+from torch._inductor.dependencies import MemoryDep, WeakDep
+from torch._inductor.fx_passes import post_grad, reinplace
+from torch._inductor.fx_utils import get_node_storage
+from torch._inductor.scheduler import Scheduler
+from torch._inductor.virtualized import V
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+
+from stoker._torch import versions
+from stoker._torch.patches import patching, replaced
+
+_WRITE = torch.ops.aten.copy_.default
+GraphPass = Callable[[fx.Graph], None]
+
+
+def _writes(graph: fx.Graph) -> list[tuple[Any, Any]]:
+    """Each input that the graph writes to, with its new value."""
+    return [(n.args[0], n.args[1]) for n in graph.find_nodes(op="call_function", target=_WRITE)]
+
+
+@patching(post_grad, "remove_noop_ops", when=not versions.since(16))
+def keeping_copies_of_written_inputs(remove_noops: GraphPass) -> GraphPass:
+    """A copy of an input is no spare work if the input is overwritten later."""
+
+    def remove(graph: fx.Graph) -> None:
+        written = {get_node_storage(target) for target, _ in _writes(graph)}
+        same_meta = post_grad.same_meta
+
+        def is_same(node: fx.Node, source: fx.Node) -> bool:
+            storage = get_node_storage(source)
+            is_snapshot = storage in written and storage != get_node_storage(node)
+            return not is_snapshot and same_meta(node, source)
+
+        with replaced(post_grad, "same_meta", is_same):
+            remove_noops(graph)
+
+    return remove
+
+
+@patching(reinplace, "reinplace_inplaceable_ops_core")
+def only_where_unobserved(write_in_place: GraphPass) -> GraphPass:
+    """The stock pass asks only whether the old value is read later."""
+
+    def write(graph: fx.Graph) -> None:
+        memory = _Memory(graph)
+        table = {op: memory.guarded(entry) for op, entry in reinplace.inplaceable_ops.items()}
+        with replaced(reinplace, "inplaceable_ops", table):
+            write_in_place(graph)
+
+    return write
+
+
+@patching(Scheduler, "fusable_weak_dep")
+def seeing_earlier_writes(is_fusable: Callable[..., bool]) -> Callable[..., bool]:
+    """A loop may write to what it reads only element for element. The stock test overlooks reads
+    of a buffer that was written before, because each write gives the buffer a new name."""
+
+    def is_safe(scheduler: Any, dependency: Any, reader: Any, writer: Any) -> bool:
+        if not is_fusable(scheduler, dependency, reader, writer):
+            return False
+        real = scheduler.mutation_real_name
+        [write] = [w for w in writer.read_writes.writes if w.name == dependency.mutating_buf]
+        return all(
+            isinstance(read, MemoryDep) and (read.index, read.size) == (write.index, write.size)
+            for node in reader.get_nodes()
+            for read in node.read_writes.reads
+            if real.get(read.name, read.name) == real[write.name] and not isinstance(read, WeakDep)
+        )
+
+    return is_safe
+
+
+@patching(lowering, "mutate_to")
+def writing_to_the_buffer(mutate: Callable[..., Any]) -> Callable[..., Any]:
+    """Inductor may point a value at a new buffer in place of writing to its own. Earlier writes
+    and views of that value then follow it there."""
+
+    def mutate_to(changed: Any, value: Any, *more: Any, **options: Any) -> Any:
+        box = changed.data if isinstance(changed, ir.TensorBox) else changed
+        if not (isinstance(box, ir.StorageBox) and isinstance(box.data, ir.OperationBuffer)):
+            return mutate(changed, value, *more, **options)
+        ir.MutationLayoutSHOULDREMOVE.realize_into(value, box, unsafe_alias=False)
+        return changed
+
+    return mutate_to
+
+
+@patching(Scheduler, "compute_dependencies")
+def checking_before_writing(compute_dependencies: Callable[[Any], None]) -> Callable[[Any], None]:
+    """A call that fails must not have done the writes to inputs that come after the failure."""
+
+    def compute(scheduler: Any) -> None:
+        checks: list[str] = []
+        for node in scheduler.nodes:
+            written = {name for out in node.get_outputs() for name in out.get_mutations()}
+            if written & V.graph.graph_inputs.keys():
+                V.graph.additional_buffer_deps[node.get_name()].update(checks)
+            elif node.has_side_effects() or isinstance(node.node, ir.FallbackKernel):
+                checks += node.get_buffer_names()
+        compute_dependencies(scheduler)
+
+    return compute
+
+
+class _Memory:
+    """Which values have come to live in an input's memory, as scatters are made in place."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.writes = _writes(graph)
+        self.owners = {get_node_storage(target): target for target, _ in self.writes}
+        self.returned = set(map(get_node_storage, graph.output_node().all_input_nodes))
+        # A part of a concatenation may be computed straight into its place in the whole.
+        joins = graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default)
+        self.kept = {get_node_storage(part) for join in joins for part in join.all_input_nodes}
+        self.kept.update(map(get_node_storage, joins))
+        # Inductor cannot write through a view of another dtype.
+        casts = graph.find_nodes(op="call_function", target=torch.ops.aten.view.dtype)
+        self.kept.update(map(get_node_storage, casts))
+
+    def guarded(self, entry: Any) -> Any:
+        return dataclasses.replace(
+            entry, extra_check=lambda node: entry.extra_check(node) and self.claim(node)
+        )
+
+    def claim(self, node: fx.Node) -> bool:
+        """Whether the scatter may overwrite its first operand. If so, it is taken to."""
+        operands: list[fx.Node] = []
+        fx.map_arg((node.args, node.kwargs), operands.append)
+        overwritten, *read = map(get_node_storage, operands)
+        if overwritten in read or overwritten in self.kept:
+            return False
+        # The elements of an expanded or unfolded view share places, and the result's must not.
+        is_input = operands[0].op == "placeholder"
+        if not is_input and not is_non_overlapping_and_dense_or_false(operands[0].meta["val"]):
+            return False
+        if (owner := self.owners.get(overwritten)) is None:
+            return True
+        # The input gets its final value at the end, which would replace this one.
+        result = get_node_storage(node)
+        if result in self.returned or any(
+            get_node_storage(value) == result and (target is not owner or _moves(value, target))
+            for target, value in self.writes
+        ):
+            return False
+        self.owners[result] = owner
+        return True
+
+
+def _moves(value: fx.Node, target: fx.Node) -> bool:
+    """Whether copying one to the other would move elements, were they in the same memory."""
+    return not post_grad.same_meta(value, target)

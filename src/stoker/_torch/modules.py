@@ -1,0 +1,41 @@
+"""What torch.nn and torch.compile keep on a module or a function.
+
+This is all that runs on a torch which stoker does not know, so no name here has to exist.
+"""
+
+import types
+from typing import Any
+
+import torch
+
+# The attribute in which `Module.compile` leaves the compiled call.
+COMPILED_CALL = "_compiled_call_impl"
+
+
+def is_fx_tracing() -> bool:
+    return getattr(torch.fx._symbolic_trace, "_is_fx_tracing_flag", False)
+
+
+def own_buffers(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [buffer for buffer in module._buffers.values() if torch.is_tensor(buffer)]
+
+
+def uncompiled(value: Any) -> Any:
+    """What torch.compile made this from, or else the value itself."""
+    if isinstance(value, torch.nn.Module):
+        return value._modules.get("_orig_mod", value)
+    if isinstance(value, types.FunctionType):
+        return vars(value).get("_torchdynamo_inline", value)
+    return value
+
+
+def innermost(function: Any) -> Any:
+    """The function inside every `torch.compile` and `torch.compiler.disable`."""
+    while getattr(function, "_torchdynamo_wrapper_id", None) == id(function):
+        function = function._torchdynamo_orig_callable
+    return function
+
+
+def marks_of_a_wrapper(function: object, own_id: object) -> dict[str, object]:
+    """The attributes by which `torch.compiler.disable` finds the function in a wrapper."""
+    return {"_torchdynamo_orig_callable": function, "_torchdynamo_wrapper_id": own_id}

@@ -1,0 +1,1 @@
+"""torch's RNN kernels as operators, and the stand-ins that put those into a trace."""

@@ -1,0 +1,89 @@
+"""Having a tracer follow stoker's stand-ins for RNNs, for the length of one of stoker's traces."""
+
+import contextlib
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._dynamo import exc, variables
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch.nn.utils import rnn
+
+from stoker._torch.patches import replaced
+from stoker._torch.recurrent import standins
+
+_FUNCTIONS: dict[Any, Any] = {
+    rnn.pack_padded_sequence: standins.pack_padded_sequence,
+    rnn.pad_packed_sequence: standins.pad_packed_sequence,
+}
+_FORWARDS = {forward.__code__ for forward in standins.FORWARDS.values()}
+
+
+def is_replaced(code: types.CodeType) -> bool:
+    """Whether it is one of torch's own methods, which has a stand-in only where it is called."""
+    return code in _FORWARDS
+
+
+@contextlib.contextmanager
+def in_dynamo() -> Iterator[None]:
+    """Dynamo compiles one frame at a time, so no other backend sees these patches."""
+    inline = InstructionTranslatorBase.inline_user_function_return
+    call_skipped = variables.SkipFunctionVariable.call_function
+    batches: dict[torch.fx.Node, Any] = {}
+    none = variables.ConstantVariable.create(None)
+
+    def inline_instead(tx: Any, function: Any, args: Any, kwargs: Any, **more: Any) -> Any:
+        code = function.get_code()
+        if code in _FORWARDS:
+            # So that a saved trace guards against this method being patched.
+            tx.output.tracing_context.traced_code.append(code)
+            function = variables.UserFunctionVariable(standins.forward)  # type: ignore[arg-type]
+        elif code is standins.remember_batch.__code__:
+            batches[args[0].as_proxy().node] = args[1]
+            return none
+        elif code is standins.recall_batch.__code__:
+            return batches.get(args[0].as_proxy().node, none)
+        elif code is standins.eager_forward.__code__:
+            exc.unimplemented(
+                gb_type="An RNN on a GPU, under autocast or with inputs that do not fit it",
+                context="",
+                explanation="stoker leaves this call to eager.",
+                hints=[],
+            )
+        return inline(tx, function, args, kwargs, **more)
+
+    def call_instead(function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        for original, stand_in in _FUNCTIONS.items():
+            if function.value is original:
+                return inline(tx, variables.UserFunctionVariable(stand_in), args, kwargs)
+        return call_skipped(function, tx, args, kwargs)
+
+    with (
+        torch._dynamo.config.patch(allow_rnn=True),
+        replaced(InstructionTranslatorBase, "inline_user_function_return", inline_instead),
+        replaced(variables.SkipFunctionVariable, "call_function", call_instead),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def in_python() -> Iterator[None]:
+    """For torch.export, which runs the model's Python. The stand-ins are right when run eagerly,
+    as another thread may do meanwhile."""
+
+    def jump(*args: Any, _stand_in: Any, **kwargs: Any) -> Any:
+        return _stand_in(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for kind in standins.FORWARDS:
+            stack.enter_context(replaced(kind, "forward", standins.forward))
+        # Users hold these functions by name, so it is their code that is swapped.
+        for original, stand_in in _FUNCTIONS.items():
+            for name, value in (
+                ("__kwdefaults__", {"_stand_in": stand_in}),
+                ("__code__", jump.__code__),
+            ):
+                stack.callback(setattr, original, name, getattr(original, name))
+                setattr(original, name, value)
+        yield

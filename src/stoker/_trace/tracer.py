@@ -1,0 +1,244 @@
+"""Tracing one call, in a forked child whose side effects are thrown away."""
+
+import builtins
+import contextlib
+import dis
+import enum
+import functools
+import io
+import itertools
+import marshal
+import pickle
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from stoker._errors import UnsupportedError, describe
+from stoker._fx.encode import addresses_storage, encode
+from stoker._graph import codec, model, ops
+from stoker._runtime import overlap
+from stoker._runtime.checks import examples
+from stoker._runtime.dispatch import symbol_reader
+from stoker._torch import aot, modes, symbols
+from stoker._torch.dynamo import calls, frames
+from stoker._torch.guards import assumptions, conditions, identity
+from stoker._torch.guards.reads import Reads
+from stoker._trace import frame
+from stoker._trace.record import Envelope, Global, Record, Traced, library_versions, source_digests
+
+
+def trace(
+    call: tuple[Any, tuple[Any, ...], dict[str, Any]],
+    tensors: list[torch.Tensor],
+    varying: frozenset[int],
+    history: bytes | None,
+    dynamic: bool | None,
+    hides_gpus: bool,
+) -> Traced:
+    """`varying` numbers the dimensions of `tensors`. Raises UnsupportedError where Dynamo has to
+    run in the caller's process."""
+    attempt = functools.partial(_trace, call, tensors, history, dynamic, hides_gpus)
+    traced, has_sequences = attempt(varying)
+    if has_sequences and dynamic is not False:
+        # Batch and time always vary, down to 1, so one trace is made for all of their sizes. A
+        # model that treats a size of 1 apart refuses that, and keeps the first trace.
+        everything = frozenset(range(sum(tensor.dim() for tensor in tensors)))
+        with contextlib.suppress(UnsupportedError, RuntimeError), symbols.size_oblivious(True):
+            return attempt(everything)[0]
+    return traced
+
+
+def _trace(
+    call: tuple[Any, tuple[Any, ...], dict[str, Any]],
+    tensors: list[torch.Tensor],
+    history: bytes | None,
+    dynamic: bool | None,
+    hides_gpus: bool,
+    varying: frozenset[int],
+) -> tuple[Traced, bool]:
+    dims = [(tensor, dim) for tensor in tensors for dim in range(tensor.dim())]
+    marked = [dims[place] for place in varying] if dynamic is None else []
+    given, reads = dict(zip(("function", "args", "kwargs"), call)), Reads()
+    backend = _Backend(reads)
+    output = calls.trace(frame.call, given, backend, reads, marked, history, dynamic)
+    if hides_gpus and reads.about_gpus:
+        raise UnsupportedError(f"it uses {reads.about_gpus}, and a forked process sees no GPU")
+    if not backend.fields:
+        raise UnsupportedError("it has no tensor operations of its own")
+    writer = output.guards
+    writer.write(backend.conditions)
+    numbers = [value for value in output.bytecode.co_consts if identity.is_literal(value)]
+    reads.note_output("\n".join([repr(numbers), *writer.lines]))
+    scope = {**conditions.NAMESPACE, "G": vars(frame), "C": writer.constants, "K": writer.objects}
+    scope["L"] = given
+    assumed = assumptions.Locator(writer, reads, lambda text: eval(text, scope)).written()
+    names = writer.globals | _globals_read(output.bytecode)
+    found = {name: _global(name, output.bytecode) for name in sorted(names) if name in vars(frame)}
+    record = Record(
+        guards=marshal.dumps(writer.code(assumed)),
+        assumptions=[expected for _, expected, always in assumed if not always],
+        constants=writer.constants,
+        fingerprints=writer.fingerprints,
+        bytecode=marshal.dumps(output.bytecode.replace(co_consts=())),
+        bytecode_constants=tuple(map(_checked_constant, output.bytecode.co_consts)),
+        globals=found,
+        history=output.history,
+        **backend.fields,
+    )
+    pickler = _Pickler(buffer := io.BytesIO(), record.literals)
+    try:
+        pickler.dump(record)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise UnsupportedError(f"a guarded value cannot be saved: {describe(error)}") from None
+    named = {name for kind, name in found.values() if kind == "module"}
+    sources = source_digests(_modules_of(writer.traced_code))
+    needed = writer.modules | pickler.modules | named | sources.keys()
+    modules = sorted(name for name in needed if name.partition(".")[0] != "stoker")
+    envelope = Envelope(modules, library_versions(modules), sources, buffer.getvalue())
+    return Traced(envelope, reads.local, example=backend.example), backend.has_sequences
+
+
+def _modules_of(entered: set[types.CodeType]) -> list[str]:
+    """Versions stand for the sources of Python, torch and stoker."""
+    files = {code.co_filename for code in entered}
+    modules = [m for m in sys.modules.copy().values() if isinstance(m, types.ModuleType)]
+    found = (m for m in modules if vars(m).get("__file__") in files and identity.importable(m))
+    names = {module.__name__ for module in found if not identity.is_fixed(module)}
+    return sorted(name for name in names if name.partition(".")[0] != "stoker")
+
+
+class _Backend:
+    """Runs AOTAutograd, and keeps as data the little that its wrapper does for inference."""
+
+    __name__ = "stoker"
+
+    def __init__(self, reads: Reads) -> None:
+        self.reads = reads
+        self.example: list[Any] | None = None
+        self.fields: dict[str, Any] = {}
+        self.conditions: list[str] = []
+        self.has_sequences = False
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        assumptions.refuse_unguarded_code(module)
+        assumptions.assume_unpatched(module, self.reads)
+        self.reads.assume("switches('cpu')", what="torch's global settings")
+        self.reads.note_output("".join(getattr(part, "code", "") for part in module.modules()))
+        if frames.enters_autocast(module):
+            self.conditions = [
+                f"torch.get_autocast_dtype({device!r}) == {torch.get_autocast_dtype(device)}"
+                for device in ("cpu", "cuda")
+            ]
+
+        def training(*_: object) -> Any:
+            raise UnsupportedError("it computes gradients; for inference, use torch.no_grad()")
+
+        paths = frames.input_paths(module)
+
+        def inference(graph: fx.GraphModule, _: object) -> Any:
+            self._keep(graph, inputs)
+            self.fields["weights"] = {place: paths[place] for place in aot.weight_places()}
+            return module.forward
+
+        aot.run(module, inputs, training, inference=inference)
+        return module.forward
+
+    def _keep(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        facts = aot.facts()
+        assert facts is not None
+        graph, literals = encode(module, frozenset(facts.weights))
+        self.has_sequences = any(node.op in ops.OWN for node in graph.body.nodes)
+        written = set(model.mutated_inputs(graph))
+        tensors = [place for place, value in enumerate(inputs) if isinstance(value, torch.Tensor)]
+        views = set(facts.views.values())
+        lazy_bits = any(node.op in _LAZY_VIEWS for node in graph.body.nodes)
+        for refused, reason in (
+            (
+                not all(overlap.is_plain(inputs[place]) for place in tensors),
+                "takes tensor subclasses",
+            ),
+            (aot.is_mistraced(module), aot.MISTRACED.removeprefix("it ")),
+            (facts.has_effects, "has operators with side effects"),
+            (len(graph.inputs) - len(literals) != len(inputs), "writes to inputs that overlap"),
+            (facts.reshapes_inputs, "changes an input's shape or gradient"),
+            (facts.changes_grad_mode, "changes the grad mode"),
+            (
+                views & written or (views and lazy_bits),
+                "returns a view of an input that it changes",
+            ),
+            (len(graph.outputs) != facts.outputs, "returns tensor subclasses"),
+        ):
+            if refused:
+                raise UnsupportedError(f"it {reason}")
+        assumed = (tensors, written, addresses_storage(module))
+        signature = overlap.signature_reader(*assumed)
+        values = [symbols.hint(v) if isinstance(v, torch.SymInt) else v for v in inputs]
+        if examples.runs_unnoticed(graph):
+            with modes.for_real():
+                self.example = examples.detached(graph, [*values, *literals])
+        self.fields = {
+            "graph": codec.pack(graph),
+            "literals": literals,
+            "symbols": symbol_reader(graph)(values),
+            "returned_inputs": facts.returned,
+            "overlap": (*assumed, signature and signature(inputs)),
+        }
+
+
+_LAZY_VIEWS = ("aten._conj.default", "aten._neg_view.default")
+
+
+def _checked_constant(value: Any) -> Any:
+    """Dynamo puts any object among a code's constants. A copy will do for few of them."""
+    if not isinstance(value, torch.Size | slice | range):
+        identity.fingerprint(value)
+    if identity.is_plain_instance(value) and not isinstance(value, enum.Enum):
+        raise UnsupportedError("its result holds an object that is known only by its address")
+    return value
+
+
+def _globals_read(code: types.CodeType) -> set[str]:
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+
+
+def _global(name: str, code: types.CodeType) -> Global:
+    value = vars(frame)[name]
+    if value is calls.HELPERS:
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        used = {after.argval for step, after in itertools.pairwise(steps) if step.argval == name}
+        if used <= vars(frame.DynamoUtils).keys():
+            return "value", frame.DynamoUtils
+    if name.startswith(calls.GRAPH):
+        return "graph", None
+    if value is vars(builtins):
+        return "builtins", None
+    if type(value) is dict and value.get("__name__", "").startswith("namedtuple_"):
+        # The globals of a named tuple's constructor, which belong to no module and never change.
+        return "value", value
+    if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
+        return "module", value.__name__
+    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+        return "value", value
+    raise UnsupportedError(f"it needs a {type(value).__name__} that has no importable name")
+
+
+class _Pickler(pickle.Pickler):
+    """Notes the modules that unpickling will need, and lets no tensor in but the literals."""
+
+    def __init__(self, file: io.BytesIO, literals: list[Any]) -> None:
+        super().__init__(file)
+        self.literals = {id(tensor) for tensor in literals}
+        self.modules: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and id(value) not in self.literals:
+            raise UnsupportedError("a guard holds a tensor by value")
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, type | types.FunctionType):
+            self.modules.add(value.__module__)
+        return NotImplemented
