@@ -85,8 +85,8 @@ class Cluster:
         self._stoker(name, "serve", "--port", str(port), "--token-file", "tokens", *args)
         return f"http://127.0.0.1:{port}"
 
-    def worker(self, name: str, *args: str, **env: str) -> None:
-        self._stoker(name, "worker", "--signing-key", "signing.pem", *args, **env)
+    def worker(self, name: str, *args: str, python: str = sys.executable, **env: str) -> None:
+        self._stoker(name, "worker", "--signing-key", "signing.pem", *args, python=python, **env)
 
     def client_settings(self, url: str) -> dict[str, str]:
         return {
@@ -102,9 +102,9 @@ class Cluster:
     def restart(self, name: str) -> None:
         self._starts[name]()
 
-    def _stoker(self, name: str, *args: str, **more: str) -> None:
+    def _stoker(self, name: str, *args: str, python: str = sys.executable, **more: str) -> None:
         env = {"STOKER_BROKER": self.broker, "STOKER_STORE": self.store, **self.aws, **more}
-        command = [sys.executable, "-m", "stoker", *args]
+        command = [python, "-m", "stoker", *args]
         self._start(name, command, env, lambda process: process.stdout.readline(), talks=True)
 
     def _start_valkey(self) -> None:

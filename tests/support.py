@@ -25,12 +25,14 @@ from stoker._trace.scheduler import Snapshot
 
 
 class Server:
-    def __init__(self, home, *args, port=0, verify=True, **env):
+    def __init__(
+        self, home, *args, port=0, verify=True, python=(sys.executable, "-m", "stoker"), **env
+    ):
         self.home = home
         home.mkdir(exist_ok=True)
         with open(home / "server.log", "a") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "stoker", "serve", "--port", str(port), *args],
+                [*python, "serve", "--port", str(port), *args],
                 env={**os.environ, "STOKER_HOME": str(home), **env},
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -18,6 +18,8 @@ OUTSIDE = {
 NOT_TORCHS = {"_bootstrap", "_module_locks", "_forkserver", "_forkserver_pid", "_fields"}
 NOT_TORCHS |= {"_lru_cache_wrapper", "_asdict", "_replace", "_exit", "_binding"}
 UNSTABLE = re.compile(r"torchgen|unittest\.mock|torch\.fx\.experimental|torch(\.\w+)*\._[^_]")
+INNER = re.compile(r"\.node\.(hint|expr|shape_env)$|^torch\.(__version__|version)$")
+SPELLED = re.compile(r"torch\._[\w.]+|_(torch)?dynamo_\w*|2\.1\d\.\d")
 
 
 def own_names(trees):
@@ -40,16 +42,10 @@ def private_uses(tree, own):
             if re.search(r"\baten\.\w+$", text) or node.attr.startswith("_stoker"):
                 continue
             private = re.match("_[^_]", node.attr) and node.attr not in own
-            if (
-                private
-                or UNSTABLE.match(text)
-                or re.search(r"\.node\.(hint|expr|shape_env)$", text)
-                or text in ("torch.__version__", "torch.version")
-            ):
+            if private or UNSTABLE.match(text) or INNER.search(text):
                 yield text
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            if re.fullmatch(r"torch\._[\w.]+|_(torch)?dynamo_\w*|2\.1\d(\.\d)?", node.value):
-                yield node.value
+        elif isinstance(node, ast.Constant) and SPELLED.fullmatch(str(node.value)):
+            yield node.value
 
 
 def test_private_names_patches_and_versions_are_in_one_folder():

@@ -25,6 +25,8 @@ NET = """
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
     """The variables that make a script import the release."""
+    if not torch.__version__.startswith("2.13.0"):
+        pytest.skip("the release runs only on torch 2.13.0")
     folder = tmp_path_factory.mktemp("release")
     archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, capture_output=True)
     if archive.returncode:

@@ -113,6 +113,15 @@ def test_second_writes():
     )
 
 
+def test_reshaped_readers():
+    def chosen(x, at, new, mask):
+        at = at.expand_as(new)
+        return with_gradient(lambda x: [x.scatter(2, at, new).where(mask, x)])(x)
+
+    x, new = torch.randn(2, 3, 130), torch.randn(2, 3, 2)
+    assert_same(chosen, [x, torch.tensor([99, 3]), new, torch.rand(x.shape) > 0.2])
+
+
 def test_whole_writes():
     def masked(x, at, rows):
         x.scatter_(0, at[:, None].expand_as(rows), rows)
@@ -334,6 +343,10 @@ def test_overflow():
         return (n * 3).long(), n + 9 > n, small.abs().int(), counted.long(), counted // 4
 
     assert_same(wrapped, [torch.tensor([2**31 - 2]).int(), torch.tensor([-128], dtype=torch.int8)])
+
+
+def test_whole_zeros():
+    assert_same(lambda x: x.to(torch.int16).float().reciprocal(), [torch.tensor(-0.3)])
 
 
 def test_integer_results():

@@ -9,6 +9,7 @@ from torch.fx import _symbolic_trace
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
+_fx_tracing = _symbolic_trace.is_fx_symbolic_tracing
 _modules = sys.modules
 # Stances that put off compiling, which stoker does anyway.
 _USUAL = ("default", "eager_then_compile", "aot_eager_then_compile")
@@ -24,7 +25,7 @@ def unusual() -> str | None:
     """What stands in the way of a usual call: a key of EAGER, or a stance, or "force_backend"."""
     if _dispatch_modes():
         return "mode"
-    if _jit_tracing() or _symbolic_trace._is_fx_tracing_flag:
+    if _jit_tracing() or _fx_tracing():
         return "tracing"
     dynamo: Any = _modules.get("torch._dynamo.eval_frame")
     found = dynamo and getattr(dynamo, "_stance", None)

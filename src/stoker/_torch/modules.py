@@ -7,13 +7,15 @@ import types
 from typing import Any
 
 import torch
+import torch.fx
 
 # The attribute in which `Module.compile` leaves the compiled call.
 COMPILED_CALL = "_compiled_call_impl"
+_fx_tracing = getattr(torch.fx._symbolic_trace, "is_fx_symbolic_tracing", bool)
 
 
 def is_fx_tracing() -> bool:
-    return getattr(torch.fx._symbolic_trace, "_is_fx_tracing_flag", False)
+    return bool(_fx_tracing())
 
 
 def own_buffers(module: torch.nn.Module) -> list[torch.Tensor]:

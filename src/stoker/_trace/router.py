@@ -177,7 +177,9 @@ class Router:
 
     @functools.cached_property
     def _torch_compiled(self) -> Callable[..., Any]:
-        arguments = {**self.arguments, "backend": "stoker"}
+        from stoker._capture.backend import backend
+
+        arguments = {**self.arguments, "backend": backend}
         if arguments.get("options") and (mode := arguments.pop("mode", None)):
             arguments["options"] = {**arguments["options"], "mode": mode}
         return torch.compile(self.function, **arguments)

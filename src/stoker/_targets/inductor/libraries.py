@@ -15,6 +15,7 @@ from stoker._errors import BuildError
 from stoker._protocol.key import digest
 
 _loaded: "weakref.WeakValueDictionary[str, Runtime]" = weakref.WeakValueDictionary()
+_CLOSE_ON_EXEC = 1
 _files = itertools.count(1)
 
 
@@ -48,8 +49,12 @@ def runtime(data: bytes) -> Runtime:
 def memory_file(data: bytes) -> Iterator[str]:
     """A path to these bytes that needs no disk. The dynamic loader would answer a path used twice
     with the old code, so each is spelled in a way of its own."""
-    with open(os.memfd_create("stoker"), "wb") as file:
+    # Not os.memfd_create, which conda's Pythons are built without.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"stoker", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(descriptor, "wb") as file:
         file.write(data)
         file.flush()
         spelling = f"{next(_files):b}".replace("0", "/").replace("1", "./")
-        yield f"/proc/self/fd/{spelling}{file.fileno()}"
+        yield f"/proc/self/fd/{spelling}{descriptor}"

@@ -1,5 +1,6 @@
 """What the guards and assumptions of a saved trace call."""
 
+import collections
 import contextlib
 import functools
 import gc
@@ -144,9 +145,20 @@ def _global_state_check(state: str) -> Callable[[], bool]:
     return guard.check  # type: ignore[no-any-return]
 
 
-def marks_fit(tensor: torch.Tensor, expected: dict[str, set[int]]) -> bool:
+def marks_fit(
+    tensor: torch.Tensor, expected: dict[str, set[int]], details: dict[str, tuple[Any, str]]
+) -> bool:
+    """`details` has the value of each further attribute, which counts if another is there."""
     given = vars(tensor)
-    return all(name in expected and given[name] <= expected[name] for name in MARKS & given.keys())
+    return all(
+        name in expected and given[name] <= expected[name] for name in MARKS & given.keys()
+    ) and all(given.get(name) == value for name, (value, gate) in details.items() if gate in given)
+
+
+def dict_order(value: collections.OrderedDict[Any, Any]) -> tuple[int, ...]:
+    """Where each key lies in the underlying dict, which `move_to_end` leaves as it was."""
+    places = {key: place for place, key in enumerate(dict.keys(value))}
+    return tuple(map(places.__getitem__, collections.OrderedDict.keys(value)))
 
 
 def exactly(value: object, expected: object) -> bool:
@@ -223,6 +235,7 @@ NAMESPACE: dict[str, Any] = {
     "MARKS": MARKS,
     "marks_fit": marks_fit,
     "exactly": exactly,
+    "dict_order": dict_order,
     "class_member": class_member,
     "dispatch_keys": dispatch_keys,
     # Gives the dictionary behind a class's read-only view of it.

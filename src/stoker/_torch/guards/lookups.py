@@ -15,6 +15,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import ConstDictKeySource
 from torch._dynamo.variables import ConstDictVariable
 
+from stoker._torch import versions
 from stoker._torch.guards import identity
 from stoker._torch.guards.reads import watch
 from stoker._torch.patches import replaced
@@ -31,13 +32,14 @@ class Lookups:
     def watching(self) -> Iterator[None]:
         general = ConstDictVariable.install_dict_contains_guard
 
-        def contains(variable: Any, tx: Any, args: Any) -> None:
-            if not _guard_key(variable, tx, args[0]):
-                general(variable, tx, args)
+        def contains(variable: Any, tx: Any, asked: Any, **more: Any) -> None:
+            if not _guard_key(variable, tx, asked.vt if versions.since(16) else asked[0]):
+                general(variable, tx, asked, **more)
 
         def looked_up(variable: Any, tx: Any, key: Any, *, result: Any) -> None:
             if result is None or variable.source in tx.output.guard_on_key_order:
-                contains(variable, tx, [key])
+                asked = variable._lookup_key(tx, key) if versions.since(16) else [key]
+                contains(variable, tx, asked)
 
         def used_whole(builder: Any, guard: Any, *, result: Any) -> None:
             self._whole.add(id(builder.get(guard)))
@@ -80,7 +82,10 @@ def _guard_key(variable: Any, tx: Any, key: Any) -> bool:
     if not key.is_python_constant() or not is_nameable(value := key.as_python_constant()):
         variable.install_dict_keys_match_guard()
         return False
-    kind = type(variable)
-    check = kind.CONTAINS_GUARD if key in variable else kind.NOT_CONTAINS_GUARD
+    kind, present = type(variable), key in variable
+    if versions.since(12):
+        check = kind.CONTAINS_GUARD if present else kind.NOT_CONTAINS_GUARD
+    else:
+        check = functools.partial(kind.CONTAINS_GUARD, invert=not present)
     install_guard(variable.make_guard(functools.partial(check, key=value)))
     return True

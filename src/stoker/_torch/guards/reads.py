@@ -23,10 +23,11 @@ from torch._dynamo.source import is_from_skip_guard_source
 from torch._dynamo.variables import base, functions, user_defined
 from torch._dynamo.variables import torch as torch_variables
 
-from stoker._torch import patches
+from stoker._torch import patches, versions
 from stoker._torch.guards import identity
 
 # The kinds of Dynamo's variables whose reads are all watched. Any other keeps a trace local.
+# They are torch 2.13's, then those that only older versions have, and then those of newer ones.
 _KNOWN = frozenset(
     """Constant Set OrderedSet Frozenset DictKeySet ConstDict NNModuleHooksDict DunderDict
     MappingProxy DictKeys DictValues DictItems UserDefinedClass UserDefinedExceptionClass
@@ -55,7 +56,17 @@ _KNOWN = frozenset(
     DictItemsIterator SetIterator ListIterator TupleIterator RangeIterator Range List Deque Tuple
     Size Slice LazyVariableTracker LazyConstant Builtin DictBuiltin IterBuiltin GetAttrBuiltin
     HasAttrBuiltin SetAttrBuiltin ListBuiltin TorchCtxManagerClass TorchInGraphFunction
-    DispatchKeySet FakeId""".split()  # noqa: SIM905
+    DispatchKeySet FakeId
+
+    Enum UserDefinedEnumClass FunctoolsWraps BuiltinMethod TorchVersion ObjectIterator
+
+    StopIteration AttributeError NameError CallMethod Sentinel Chain ZipLongest DequeIterator
+    DequeReverseIterator ComputedLazyConstant UserDefinedDeque Descriptor ClassAttrClassMethod
+    ListReverseIterator UserDefinedOrderedDict UserDefinedDefaultDict SimpleNamespace IntConstant
+    BoolConstant FloatConstant ComplexConstant StrConstant BytesConstant NoneConstant
+    EllipsisConstant WrappedMethodDescriptor FunctionWrapper LruCacheWrapper IntBuiltin FloatBuiltin
+    ComplexBuiltin BoolBuiltin StrBuiltin BytesBuiltin TupleBuiltin SetBuiltin FrozenSetBuiltin
+    UserDefinedInt UserDefinedFloat UserDefinedStr""".split()  # noqa: SIM905
 )
 # Functions whose results depend on their arguments alone, or on state that Dynamo guards.
 _PURE_MODULES = frozenset(
@@ -93,7 +104,7 @@ _USES_ID = "it uses the value of id(), which differs in every process"
 _FIELDS = ("value", "fn", "fn_cls", "wrapper_obj", "descriptor")
 # What a variable raises when it does not know its type or value.
 _NO_ANSWER = (NotImplementedError, exc.Unsupported)
-_UNREAL = base.NO_SUCH_SUBOBJ
+_UNREAL = object()
 
 
 class Assumption(NamedTuple):
@@ -127,30 +138,33 @@ class Reads:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        every, since = _kinds(base.VariableTracker), versions.since
+        builtins = [kind for kind in every if kind.__name__.endswith("BuiltinVariable")]
+        sets = _kinds(variables.SetVariable, variables.FrozensetVariable)
+        objects = [user_defined.UserDefinedObjectVariable]
         watches: list[tuple[Sequence[Any], str, Callable[..., None]]] = [
             ([base.VariableTracker], "__init__", lambda v, *_, **__: self._variables.append(v)),
-            (_kinds(base.VariableTracker), "var_getattr", self._attribute),
-            (_kinds(base.VariableTracker), "call_obj_hasattr", self._presence),
-            (_kinds(base.VariableTracker), "call_method", self._method),
-            (_kinds(base.VariableTracker), "repr_impl", self._text),
+            (every, "tp_getattro_impl" if since(14) else "var_getattr", self._attribute),
+            (every * since(16), "lookup_tp_getset_member", self._slot),
+            (every, "call_obj_hasattr", self._presence),
+            (every, "call_method", self._method),
+            (every * since(13), "tp_repr_impl" if since(14) else "repr_impl", self._text),
             (_kinds(*_FOLDING_CALLS), "call_function", self._call),
-            ([variables.BuiltinVariable], "call_function", self._builtin),
+            (builtins, "call_function", self._builtin),
             ([variables.UserFunctionVariable], "bind_args", self._inlined),
             ([variables.FrozensetVariable], "unpack_var_sequence", self._order),
-            (_kinds(variables.SetVariable), "tp_iter_impl", self._order),
-            ([user_defined.UserDefinedObjectVariable], "call_tree_map_branch", self._node),
-            (
-                [user_defined.UserDefinedObjectVariable],
-                "call_tree_map_with_path_branch",
-                self._node,
-            ),
+            (sets * since(13), "tp_iter_impl", self._order),
+            (objects, "call_tree_map_branch", self._node),
+            (objects * since(12), "call_tree_map_with_path_branch", self._node),
             ([symbolic_convert.InliningInstructionTranslator], "_load_global", self._global),
             ([functions], "invoke_and_store_as_constant", self._constant_call),
         ]
         with contextlib.ExitStack() as stack:
             for owners, name, observer in watches:
-                defining = [owner for owner in owners if name in vars(owner)] or owners[:1]
-                for owner in defining:
+                # One that inherits the method is watched through its base, if that is watched.
+                for owner in owners:
+                    if name not in vars(owner) and set(owner.__mro__[1:]).intersection(owners):
+                        continue
                     stack.enter_context(watch(owner, name, observer))
             yield
         for variable in self._variables:
@@ -161,7 +175,7 @@ class Reads:
         kind = type(variable).__name__.removesuffix("Variable")
         if kind not in _KNOWN:
             self.keep_local(f"it uses what Dynamo calls a {kind}, which may differ elsewhere")
-        if not issubclass(type(variable), user_defined.UserDefinedVariable):
+        if kind != "Enum" and not issubclass(type(variable), user_defined.UserDefinedVariable):
             return
         value = variable.value
         owner = value if isinstance(value, type) else type(value)
@@ -193,13 +207,18 @@ class Reads:
         unguarded = result is not None and not _is_guarded(result)
         self._member(variable, name, unguarded, always=unguarded or result is None)
 
+    def _slot(self, variable: Any, name: str, *, result: Any) -> None:
+        """An attribute that the type's C code gives, such as a function's defaults."""
+        if result is not None and name not in ("__class__", "__dict__"):
+            self._member(variable, name, whole=not _is_guarded(variable), always=True)
+
     def _presence(self, variable: Any, _: Any, name: str, *, result: Any) -> None:
         self._member(variable, name, whole=False, always=True)
 
     def _method(self, variable: Any, _: Any, name: str, *args: Any, result: Any, **kw: Any) -> None:
         if name == "__subclasses__" and not _is_guarded(variable):
             self.keep_local("it lists the subclasses of a class")
-        if type(variable) is variables.ConstantVariable:
+        if issubclass(type(variable), variables.ConstantVariable):
             self._computed_with(variable, *args[0])
         self._member(variable, name, whole=False, always=False)
 
@@ -288,7 +307,7 @@ class Reads:
             self.keep_local(f"it takes {what} as a constant")
 
     def _builtin(self, variable: Any, frame: Any, args: Any, kwargs: Any, *, result: Any) -> None:
-        function = variable.fn
+        function = variable.as_python_constant()
         self._text(variable, result=result)
         if function not in _STRUCTURAL:
             self._computed_with(*args, *kwargs.values())
@@ -358,7 +377,7 @@ def watch(owner: Any, name: str, observer: Callable[..., None]) -> Any:
 
 def _kinds(*roots: type) -> list[type]:
     found = [kind for root in roots for kind in (root, *_kinds(*root.__subclasses__()))]
-    return [kind for kind in dict.fromkeys(found) if not kind.__name__.startswith("Lazy")]
+    return [kind for kind in dict.fromkeys(found) if "Lazy" not in kind.__name__]
 
 
 def _searched(variable: Any) -> Sequence[type]:

@@ -51,6 +51,7 @@ _LAMBDAS = {
     ("int",): "int({0})",
     ("dataclass_fields",): "__import__('dataclasses').fields({0})",
 }
+_NO_HOOKS = "torch._C._autograd._top_saved_tensors_default_hooks(True) is None"
 # In these, {0} is the value and {1} is the guard's first argument.
 _LEAVES = {
     "add_true_match_guard": "{0} is True",
@@ -63,6 +64,16 @@ _LEAVES = {
     "add_dict_length_check_guard": "dict.__len__({0}) == {1}",
     "add_no_hasattr_guard": "not hasattr({0}, {1})",
     "add_dual_level_match_guard": "torch.autograd.forward_ad._current_level == {1}",
+    "add_fake_tensor_match_guard": "torch._C._is_fake_tensor({0}) == {1}",
+    "add_autograd_saved_tensors_hooks_guard": _NO_HOOKS,
+    "add_dynamic_indices_guard": "getattr({0}, '_dynamo_dynamic_indices', set()) <= {1}",
+}
+# Dynamo's lambda guards, by a pattern for their text. In these, {1} is the pattern's group.
+_CHECKS = {
+    r".*top_saved_tensors_hooks ids == (None)": _NO_HOOKS,
+    r".*_get_current_annotation\(\) == (None)": "not torch.fx.traceback._get_current_annotation()",
+    r"___cow_tensor_matches\(.*, (True|False)\)": "torch._C._is_cow_tensor({0}) is {1}",
+    r"___has_no_tangent(\(.*\))": "torch.autograd.forward_ad._current_level < 0",
 }
 _LOCALS = ("args", "kwargs", "function")
 _LOCALS_LINE = "L = {'function': function, 'args': args, 'kwargs': kwargs}"
@@ -245,6 +256,9 @@ class Writer:
         first = args[0]
         if name in _LEAVES:
             return _LEAVES[name].format(variable, repr(first))
+        for pattern, form in _CHECKS.items() if name == "add_lambda_guard" else ():
+            if found := re.match(pattern, args[1][0]):
+                return form.format(variable, found[1])
         match name.removeprefix("add_").removesuffix("_guard"):
             case "type_match":
                 self._same(f"type({variable})", _at(first))
@@ -266,8 +280,8 @@ class Writer:
                 return f"dispatch_keys({variable}) == {conditions.dispatch_keys(first)}"
             case "tensor_match":
                 self._tensor(variable, *args)
-            case "dimension_marking" if not any(entry[0] for entry in args[2].values()):
-                marked = f"marks_fit({variable}, {self.constant(first)})"
+            case "dimension_marking":
+                marked = f"marks_fit({variable}, {self.constant(first)}, {self.constant(args[2])})"
                 return f"MARKS.isdisjoint({variable}.__dict__) or {marked}"
             case "global_state":
                 any_threads = not any("get_num_threads" in c.co_names for c in self.traced_code)
@@ -276,8 +290,8 @@ class Writer:
                 if _C._len_torch_function_stack():
                     raise UnsupportedError("a torch function mode or default device is active")
                 return "not torch._C._len_torch_function_stack()"
-            case "lambda" if "top_saved_tensors_hooks" in args[1][0]:
-                return "torch._C._autograd._top_saved_tensors_default_hooks(True) is None"
+            case "ordered_dict_order":
+                return f"dict_order({variable}) == {tuple(first)}"
             case _:
                 text = next((arg[0] for arg in args if isinstance(arg, list) and arg), name)
                 raise UnsupportedError(f"the guard {str(text).partition('#')[0]} cannot be saved")
@@ -286,7 +300,8 @@ class Writer:
     def _tensor(
         self, variable: str, tensor: torch.Tensor, sizes: Any, strides: Any, *rest: Any
     ) -> None:
-        kind, keys = rest[-2:]
+        # A later flag lets the tensor be on any rank's GPU. Asking for the traced one is stricter.
+        kind, keys = rest[3:5]
         self._same(f"type({variable})", kind)
         facts = (str(tensor.dtype), str(tensor.device), tensor.requires_grad)
         spec = (*facts, conditions.dispatch_keys(keys), tuple(sizes), tuple(strides))

@@ -39,6 +39,7 @@ _CONFIG = {
     "comprehensive_padding": False,
     # The runtime checks the inputs, and `fallbacks` what eager kernels give.
     "size_asserts": False,
+    "alignment_asserts": False,
     # A fixed count sizes reduction buffers, which a client with more threads overruns.
     "cpp.dynamic_threads": True,
     # With dynamic threads this only steers how many loop levels are shared out.

@@ -1,16 +1,17 @@
 """Limits on Inductor's passes that let values share memory which the program keeps apart."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 from torch._inductor import ir, lowering
-from torch._inductor.dependencies import MemoryDep, WeakDep
+from torch._inductor.dependencies import MemoryDep, StarDep, WeakDep
 from torch._inductor.fx_passes import post_grad, reinplace
 from torch._inductor.fx_utils import get_node_storage
-from torch._inductor.scheduler import Scheduler
+from torch._inductor.scheduler import Scheduler, SchedulerNode
 from torch._inductor.virtualized import V
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
@@ -18,7 +19,7 @@ from stoker._torch import versions
 from stoker._torch.patches import patching, replaced
 
 _WRITE = torch.ops.aten.copy_.default
-GraphPass = Callable[[fx.Graph], None]
+GraphPass = Callable[..., None]
 
 
 def _writes(graph: fx.Graph) -> list[tuple[Any, Any]]:
@@ -49,11 +50,11 @@ def keeping_copies_of_written_inputs(remove_noops: GraphPass) -> GraphPass:
 def only_where_unobserved(write_in_place: GraphPass) -> GraphPass:
     """The stock pass asks only whether the old value is read later."""
 
-    def write(graph: fx.Graph) -> None:
+    def write(graph: fx.Graph, **options: Any) -> None:
         memory = _Memory(graph)
         table = {op: memory.guarded(entry) for op, entry in reinplace.inplaceable_ops.items()}
         with replaced(reinplace, "inplaceable_ops", table):
-            write_in_place(graph)
+            write_in_place(graph, **options)
 
     return write
 
@@ -108,6 +109,19 @@ def checking_before_writing(compute_dependencies: Callable[[Any], None]) -> Call
         compute_dependencies(scheduler)
 
     return compute
+
+
+@patching(SchedulerNode, "recompute_size_and_body", when=not versions.since(14))
+def keeping_the_order_of_writes(reshape: Callable[..., None]) -> Callable[..., None]:
+    """A loop that is reshaped to be fused finds its reads anew, under their first names."""
+
+    def recompute(node: Any, *args: Any, **kwargs: Any) -> None:
+        orders = [read for read in node.read_writes.reads if isinstance(read, WeakDep | StarDep)]
+        reshape(node, *args, **kwargs)
+        found = functools.reduce(lambda rw, read: rw.with_read(read), orders, node.read_writes)
+        node.set_read_writes(found.rename(node.mutation_renames))
+
+    return recompute
 
 
 class _Memory:

@@ -31,6 +31,11 @@ FAULTS = (
         patches=(writes.seeing_earlier_writes,),
     ),
     Fault(
+        "reshaped_readers",
+        "A loop that is reshaped to be fused forgets that it has to wait for a write.",
+        patches=(writes.keeping_the_order_of_writes,),
+    ),
+    Fault(
         "whole_writes",
         "A write to all of a tensor redirects the earlier writes to it, which then land last.",
         patches=(writes.writing_to_the_buffer,),
