@@ -46,7 +46,9 @@ SCRIPT = """
 def children():
     """Forked children of this process, zombies included."""
     found = [pid for task in Path("/proc/self/task").iterdir() for pid in _children_of(task)]
-    return [pid for pid in found if b"serve" not in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    commands = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in found}
+    # From Python 3.14 on, any library's lock from multiprocessing starts a tracker.
+    return [pid for pid in found if "serve" not in commands[pid] and "tracker" not in commands[pid]]
 
 
 def _children_of(task):

@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 
 from stoker import _settings
 from stoker._bundle.bundle import Bundle
-from stoker._capture import recurrent
 from stoker._errors import InputError, UnsupportedError, describe
 from stoker._hardware import catalogue
 from stoker._hardware.device import Device
@@ -20,6 +19,7 @@ from stoker._predict import graphs
 from stoker._predict.recorder import Recorder
 from stoker._predict.steps import Trace
 from stoker._predict.twins import Twins
+from stoker._torch.recurrent import tracing as recurrent
 from stoker._torch.tensors import pytree
 
 _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)

@@ -66,7 +66,7 @@ _KNOWN = frozenset(
     BoolConstant FloatConstant ComplexConstant StrConstant BytesConstant NoneConstant
     EllipsisConstant WrappedMethodDescriptor FunctionWrapper LruCacheWrapper IntBuiltin FloatBuiltin
     ComplexBuiltin BoolBuiltin StrBuiltin BytesBuiltin TupleBuiltin SetBuiltin FrozenSetBuiltin
-    UserDefinedInt UserDefinedFloat UserDefinedStr""".split()  # noqa: SIM905
+    UserDefinedInt UserDefinedFloat UserDefinedStr Frame""".split()  # noqa: SIM905
 )
 # Functions whose results depend on their arguments alone, or on state that Dynamo guards.
 _PURE_MODULES = frozenset(

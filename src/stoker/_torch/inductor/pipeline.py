@@ -1,6 +1,7 @@
 """Driving Inductor from a function on fake tensors to the C++ that it would compile."""
 
 import functools
+import itertools
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import torch._inductor.lowering
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch._inductor import compile_fx, config, cpu_vec_isa, sizevars
+from torch._inductor import compile_fx, config, cpu_vec_isa, ir, sizevars
 from torch._inductor.codegen import cpp
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.exc import InductorError as LoweringError
@@ -86,7 +87,7 @@ def run(job: Job, options: Mapping[str, Any], patches: Iterable[Patch]) -> Any:
             )
         raise Done(compiled)
 
-    ours = (_expanding, _with_sizes_of_one, _sharing_only_long_loops)
+    ours = (_expanding, _with_sizes_of_one, _ordering_weakly, _sharing_only_long_loops)
     with (
         config.patch({**_CONFIG, **job.options, **options}),
         applied((*_for_platform(job.platform), *ours, *job.patches, *patches)),
@@ -141,6 +142,24 @@ def _with_sizes_of_one(view_strides: Any) -> Any:
     return lambda *layout, size_oblivious=False: view_strides(
         *layout, size_oblivious or shapes_config.backed_size_oblivious
     )
+
+
+@patching(ir, "argsort_sym")
+def _ordering_weakly(order_of: Any) -> Any:
+    """Two strides are equal where a size is 1, and then either order is right. Inductor would guard
+    that they differ."""
+
+    def stride_order(env: Any, strides: Sequence[Any]) -> Any:
+        if not shapes_config.backed_size_oblivious:
+            return order_of(env, strides)
+        exprs = [sympy.sympify(getattr(getattr(n, "node", n), "expr", n)) for n in strides]
+        large = [expr.xreplace(dict.fromkeys(expr.free_symbols, 64)) for expr in exprs]
+        order = sorted(range(len(exprs)), key=lambda dim: (large[dim], -dim))
+        rising = (exprs[a] <= exprs[b] for a, b in itertools.pairwise(order))
+        holds = all(env._maybe_evaluate_static(fact) is sympy.true for fact in rising)
+        return order if holds else order_of(env, strides)
+
+    return stride_order
 
 
 @patching(cpp.CppKernel, "decide_parallel_depth")
