@@ -1,7 +1,9 @@
 """Tokens, TLS, and who can reach the embedded server."""
 
 import os
+import socket
 import ssl
+from pathlib import Path
 
 import pytest
 import torch
@@ -137,10 +139,16 @@ def test_a_token_file_is_read_or_refused_without_being_quoted(tmp_path, text, wi
         assert str(error).endswith("tokens is not `read TOKEN` or `build TOKEN`")
 
 
-def test_the_embedded_server_is_closed_to_other_users(embedded):
+def test_the_embedded_server_has_low_priority_and_is_closed_to_other_users(embedded):
     native(lambda x: x * 32)(X)
     address = folder(_settings.read()) / "socket"
     assert [path.stat().st_mode & 0o077 for path in (address, address.parent)] == [0, 0]
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(str(address))
+        pid = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
+    assert os.getpriority(os.PRIO_PROCESS, pid) == 19
+    session = Path(f"/proc/{pid}/autogroup")
+    assert not session.exists() or session.read_text().endswith("nice 19\n")
     if os.getuid() == 0:
         source = f"""
             import os, socket

@@ -32,12 +32,11 @@ def test_a_dispatch_mode_sees_each_operator(pair):
 @pytest.mark.filterwarnings("ignore")
 def test_fx_and_the_jit_trace_the_model_itself(pair):
     net, run = pair
-    for traced in (
-        torch.jit.trace(lambda x: run(x), X, check_trace=False),
-        torch.jit.trace(run, X, check_trace=False),
-        torch.fx.symbolic_trace(run),
-        torch.fx.symbolic_trace(nn.Sequential(run)),
-    ):
+    traces = [torch.fx.symbolic_trace(model) for model in (run, nn.Sequential(run))]
+    # torch 2.16 has no JIT tracer.
+    if hasattr(torch.jit, "trace"):
+        traces += [torch.jit.trace(f, X, check_trace=False) for f in (run, lambda x: run(x))]
+    for traced in traces:
         torch.testing.assert_close(traced(X + 1), net(X + 1))
     assert (stoker.stats().native_calls, stoker.stats().traces) == (1, 1)
 
