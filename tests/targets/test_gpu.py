@@ -163,7 +163,7 @@ def test_the_route_keeps_the_runtimes_promises(rehearsal, stage, monkeypatch):
     compiled, at = native(step, {"verify": False}, dynamic=True), torch.tensor([0, 2])
 
     def compare(rows, start):
-        x, states = torch.randn(rows, 8), [torch.ones(12)[start : start + 8] for _ in range(2)]
+        x, states = torch.randn(rows, 8), [torch.ones(16)[start : start + 8] for _ in range(2)]
         torch.manual_seed(rows)
         expected = step(states[0], x, at)
         torch.manual_seed(rows)
@@ -196,6 +196,9 @@ class Recording(cuda.Host):
 
 def test_calls_whose_addresses_recur_are_replayed(rehearsal, monkeypatch):
     monkeypatch.setattr(cuda, "Host", Recording)
+    # The caller empties its list of arguments, which this kind of recording reads again.
+    run = cuda.Launcher.run
+    monkeypatch.setattr(cuda.Launcher, "run", lambda it, args, *rest: run(it, [*args], *rest))
     options = {"mode": "reduce-overhead", "verify": False}
     compiled, x, results = native(lambda x: x.cos() * 2, options), torch.zeros(64), []
     with only_native_calls():
