@@ -27,6 +27,8 @@ from stoker._runtime.weights import Stamp
 CALLS = 3
 # Code is clearly slower if the best of its runs takes this much longer than the best uncompiled.
 _SLOWER, _TIMINGS = 1.5, 5
+# A loss of fewer seconds is the fixed cost of a call, or noise.
+_NEGLIGIBLE = 50e-6
 
 
 class Checker:
@@ -124,7 +126,7 @@ class Checker:
             if ratio > _SLOWER and self._minds_speed:
                 # By the clock, pauses would count.
                 unpaused = interpret.Uncompiled(self.graph.body)
-                ratio = _ratio(native, unpaused, inputs, time.perf_counter)
+                ratio = min(ratio, _ratio(native, unpaused, inputs, time.perf_counter))
         except (NotPrepared, RuntimeError, IndexError, ValueError):
             # The example's own call failed too, or the weights are not ready.
             return None
@@ -181,4 +183,4 @@ def _ratio(
             args, began = inputs(), clock()
             run(args)
             best[place] = min(best[place], clock() - began)
-    return best[0] / max(best[1], 1e-9)
+    return best[0] / max(best[1], 1e-9) if best[0] - best[1] > _NEGLIGIBLE else 1.0
