@@ -96,6 +96,7 @@ def test_later_processes_and_other_machines_need_no_build_and_no_compiler(tmp_pa
     assert not (tmp_path / "started").exists()
 
 
+@pytest.mark.slow
 def test_equal_jobs_from_many_processes_are_built_once(server, tmp_path):
     before = server.health()["builds"]
     clients = [start_script(SCRIPT, GAIN=2.5, STOKER_HOME=tmp_path / str(n)) for n in range(3)]
@@ -157,6 +158,7 @@ def test_the_kill_switch_beats_options(monkeypatch, home):
     assert not stoker.wait() and not home.exists()
 
 
+@pytest.mark.slow
 def test_other_platforms_are_built_too(monkeypatch, home):
     lowest = platform.host_platforms()[-1]
     monkeypatch.setenv("STOKER_PLATFORM", lowest)

@@ -61,6 +61,7 @@ def test_the_released_client_is_native_with_this_server(release, tmp_path, monke
         assert run_script(script, **env, STOKER_HOME=tmp_path / "other")[0] == 2
 
 
+@pytest.mark.slow
 def test_what_the_release_saved(release, tmp_path, home):
     saving = f"""{NET}
     stoker.export(net, (x,)).save(f"{{out}}/inductor")

@@ -235,6 +235,7 @@ def test_sharing_is_exact(tmp_path):
     assert sum(tensor.nbytes for tensor in weights) == (2 * 50 * 32 + 64) * 4
 
 
+@pytest.mark.slow
 def test_two_processes_write_the_same_bytes(tmp_path):
     for seed in (1, 2):
         script = f"""

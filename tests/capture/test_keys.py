@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from support import assert_same_story, finish, start_script
 from torch import nn
@@ -54,6 +55,7 @@ def test_the_default_dtype_of_each_call():
     assert_same_story(story)
 
 
+@pytest.mark.slow
 def test_autocast_outside_and_inside_with_a_changed_default():
     def inside(a):
         with torch.autocast("cpu"):
@@ -86,6 +88,7 @@ def test_grad_modes_in_turn():
     assert_same_story(story)
 
 
+@pytest.mark.slow
 def test_first_calls_of_different_sizes_reach_one_key():
     source = """
         import stoker

@@ -54,6 +54,7 @@ def test_a_missing_server_is_used_once_it_appears(monkeypatch, tmp_path, warning
     assert len(warnings_given()) == 1
 
 
+@pytest.mark.slow
 def test_a_server_killed_during_a_build(monkeypatch, tmp_path):
     port = free_port()
     monkeypatch.setenv("STOKER_SERVER", f"localhost:{port}")
@@ -156,6 +157,7 @@ def test_an_artifact_for_a_newer_c_library(monkeypatch, warnings_given):
     assert_stays_eager(gain(21), "needs CXXABI", warnings_given)
 
 
+@pytest.mark.slow
 def test_a_size_that_cannot_be_built_holds_up_no_other(monkeypatch, tmp_path):
     """A build that is killed may go better next time, so it is asked for again and again."""
     flag = tmp_path / "kill"
@@ -189,6 +191,7 @@ def test_refused_sizes_do_not_keep_others_from_the_store(monkeypatch):
         torch.testing.assert_close(compiled(X), X * 23)
 
 
+@pytest.mark.slow
 def test_a_refusal_for_another_platform_leaves_this_host_native(monkeypatch, tmp_path):
     foreign = next(name for name in platform.PLATFORMS if not platform.same_architecture(name))
     monkeypatch.setenv("STOKER_PLATFORM", foreign)

@@ -13,6 +13,7 @@ from stoker._predict import graphs
 OFF = {"policy": "off"}
 
 
+@pytest.mark.slow
 def test_devices_are_compared_for_a_bundle_at_chosen_sizes(tmp_path):
     shapes, path = ({0: torch.export.Dim("batch", min=2)},), tmp_path / "linear.stoker"
     stoker.export(
@@ -34,6 +35,7 @@ def test_devices_are_compared_for_a_bundle_at_chosen_sizes(tmp_path):
         assert (done.returncode, cause in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_running_program_predicts_its_graphs(monkeypatch):
     @torch.library.custom_op("predict_test::twice", mutates_args=())
     def twice(x: torch.Tensor) -> torch.Tensor:

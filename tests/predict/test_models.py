@@ -55,6 +55,7 @@ def test_a_gpu_waits_for_the_host_or_the_host_for_it():
     assert large.seconds == pytest.approx(large.device_seconds, rel=0.02)
 
 
+@pytest.mark.slow
 def test_flops_agree_with_torchs_counter():
     model, x = resnet18().eval(), torch.randn(2, 3, 64, 64)
     with FlopCounterMode(display=False) as counter:

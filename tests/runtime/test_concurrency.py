@@ -21,6 +21,7 @@ def nap(x: torch.Tensor) -> torch.Tensor:
 nap.register_fake(lambda x: torch.empty_like(x))
 
 
+@pytest.mark.slow
 def test_many_threads_through_the_swap_with_a_python_operator():
     def work(x):
         return nap(x.sin()).sum(1) // 0.25, (x.long() + 9) // 2

@@ -127,6 +127,7 @@ def test_old_toolchains_are_removed(tmp_path, monkeypatch):
     assert sorted(path.name for path in (tmp_path / "toolchain").iterdir()) == ["0", "2", "3", "4"]
 
 
+@pytest.mark.slow
 def test_a_failed_allocation_does_not_set_a_graph_aside():
     """Memory is short until the call has failed natively, or its weights cannot be prepared."""
     script = """

@@ -115,6 +115,7 @@ def test_a_worker_builds_for_a_lower_level(cluster, joined, monkeypatch):
     assert "x86-64" in {variant["platform"] for variant in variants} and len(variants) == 2
 
 
+@pytest.mark.slow
 def test_no_job_is_lost_with_a_server_or_the_broker(cluster):
     requests = [scaling(factor) for factor in (64, 65, 66)]
     stored = build(cluster.a, scaling(67))["variant"]
@@ -128,9 +129,8 @@ def test_no_job_is_lost_with_a_server_or_the_broker(cluster):
     assert_ends_unasked(cluster, *requests)
 
 
-@pytest.mark.parametrize(
-    "how", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.slow
 def test_no_job_is_lost_with_its_worker(cluster, how):
     running(cluster, request := scaling(70 + how))
     cluster.kill("worker", how), cluster.restart("worker")

@@ -18,6 +18,7 @@ def browser(programs):
         yield playwright.chromium.launch(executable_path=tool("chromium"), args=QUIET)
 
 
+@pytest.mark.slow
 def test_the_page(browser, tmp_path):
     failing = f"grep -qs 'cos(' graph.cpp && echo 'error: {MARKUP}' >&2 && exit 1"
     custom = Node("theirs.op.default", (Ref(0), MARKUP), returns=Tensor("float32", (4,), (1,)))

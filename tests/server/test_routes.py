@@ -80,6 +80,7 @@ def test_a_graph_that_makes_no_sense_fails_its_job_with_the_reason(server):
     assert (status["state"], "2D" in status["reason"]) == ("failed", True)
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_fails_that_job_alone(server, tmp_path):
     build(server.http, GOOD)
     compiler = compiler_script(

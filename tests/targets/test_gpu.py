@@ -116,6 +116,7 @@ def test_the_backend_captures_a_model_on_fake_cuda_tensors(monkeypatch):
     assert "a GPU of capability sm_90" in stoker.stats().graphs[0].reason
 
 
+@pytest.mark.slow
 def test_a_tracing_child_sees_no_gpu_and_leaves_code_that_asks_to_its_parent():
     notes = run_script("""
         import os, stoker
@@ -159,6 +160,7 @@ def step(state, x, at):
     return state[1:], torch.linalg.vector_norm(x.sort().values + torch.rand_like(x), dim=1)
 
 
+@pytest.mark.slow
 def test_the_route_keeps_the_runtimes_promises(rehearsal, stage, monkeypatch):
     compiled, at = native(step, {"verify": False}, dynamic=True), torch.tensor([0, 2])
 
@@ -194,6 +196,7 @@ class Recording(cuda.Host):
         return lambda: [kept.copy_(new) for kept, new in zip(results, run())], results
 
 
+@pytest.mark.slow
 def test_calls_whose_addresses_recur_are_replayed(rehearsal, monkeypatch):
     monkeypatch.setattr(cuda, "Host", Recording)
     # The caller empties its list of arguments, which this kind of recording reads again.

@@ -134,6 +134,7 @@ def test_weights_that_change_after_the_swap_show_and_are_not_held(target):
     assert first.expired()
 
 
+@pytest.mark.slow
 def test_training(target):
     def story(compile):
         model = nn.Sequential(
@@ -186,6 +187,7 @@ def test_control_flow_and_symbolic_ints(target):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_packed_lstm_is_a_loop(target, tmp_path):
     model, batch, time = Tagger().eval(), Dim("batch"), Dim("time")
     shapes = ({0: batch, 1: time}, {0: batch}, {1: batch}, {1: batch})
@@ -210,6 +212,7 @@ def test_the_packed_lstm_is_a_loop(target, tmp_path):
         *(pytest.param(*case, marks=pytest.mark.slow) for case in ((nn.GRU, 1), (nn.RNN, 2))),
     ],
 )
+@pytest.mark.slow
 def test_a_loop_keeps_each_step_of_the_state_that_it_carries(target, kind, ways):
     layer = kind(3, 4, bidirectional=ways == 2)
 
@@ -249,6 +252,7 @@ def test_a_missing_extra_gets_its_pip_line(target, monkeypatch):
         native(torch.sin)(torch.ones(2))
 
 
+@pytest.mark.slow
 def test_a_forked_child_and_other_backends_still_work(target):
     script = """
         import os, sys, stoker

@@ -148,6 +148,7 @@ def test_code_around_legacy_quantized_modules():
     assert_same_story(story)
 
 
+@pytest.mark.slow
 def test_code_around_a_packed_rnn():
     def story(compile):
         gru = nn.GRU(2, 3)

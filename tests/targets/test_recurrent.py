@@ -54,6 +54,7 @@ def test_the_unmodified_module_is_one_graph_for_any_batch_time_and_lengths(freez
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_one_exported_artifact_serves_them_all(tmp_path):
     model, batch, time = Tagger().eval(), torch.export.Dim("batch"), torch.export.Dim("time")
     shapes = ({0: batch, 1: time}, {0: batch}, {1: batch}, {1: batch})
@@ -92,6 +93,7 @@ class Family(nn.Module):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_whole_family_packed_and_padded():
     model = Family().eval()
     run = stoker.compile(model, options=SYNC)
@@ -107,6 +109,7 @@ def test_the_whole_family_packed_and_padded():
 @pytest.mark.parametrize("enforce_sorted", [False, True])
 @pytest.mark.parametrize("route", ["compile", "export"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_packed_sequence_goes_in_and_out(enforce_sorted, route):
     def packed(lengths):
         x = torch.randn(7, len(lengths), 4)
@@ -142,6 +145,7 @@ def test_training_gives_eagers_gradients(kind):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_state_of_the_wrong_size_gets_eagers_error():
     model, (x, n, h, c) = Tagger(6, 5).eval(), tagger_inputs(7, [7], 6, 5)
     run = stoker.compile(model, options={"policy": "sync"})
@@ -154,6 +158,7 @@ def test_a_state_of_the_wrong_size_gets_eagers_error():
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_other_backends_are_left_as_they_were():
     model, args = Tagger(6, 5).double().eval(), tagger_inputs(7, [3, 6], 6, 5, torch.float64)
     before = nn.LSTM.forward, pack_padded_sequence.__code__

@@ -76,6 +76,7 @@ def test_a_guard_on_the_length_of_a_reduction_leads_to_a_second_variant():
     assert (stoker.stats().traces, stoker.stats().builds) == (1, 2)
 
 
+@pytest.mark.slow
 def test_guards_added_by_the_server_and_the_cap_on_variants():
     def pool(x):
         return F.adaptive_avg_pool2d(x, (3, 3)), F.max_pool2d(x, 2)
@@ -95,6 +96,7 @@ BROADCASTS = {"expand": lambda u, i: u.expand_as(i) * i, "mul": lambda u, i: u *
 
 @pytest.mark.parametrize("dynamic", [None, True])
 @pytest.mark.parametrize("name", BROADCASTS)
+@pytest.mark.slow
 def test_broadcasting_in_any_order(name, dynamic):
     function = BROADCASTS[name]
     for order in list(itertools.permutations(ROWS))[::5]:

@@ -109,6 +109,7 @@ def test_a_hand_written_backward_and_an_input_without_gradient():
     assert_same_story(story)
 
 
+@pytest.mark.slow
 def test_two_ddp_ranks_swap_at_different_times_and_share_their_builds(server, tmp_path):
     source = """
         import copy, os, stoker, torch.distributed as dist

@@ -92,6 +92,7 @@ def test_side_effects_happen_once_before_and_after_the_swap():
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_ragged_batches_settle_on_a_few_artifacts():
     layer, chance = nn.Linear(8, 8), random.Random(0)
     run = stoker.compile(lambda x, scale: (layer(x) * scale).tanh())
@@ -246,6 +247,7 @@ def test_the_limit_on_traces():
     assert "recompile_limit" in stoker.stats().graphs[-1].reason
 
 
+@pytest.mark.slow
 def test_a_warmed_home_serves_read_only_with_no_server_or_compiler(tmp_path, home):
     script, moved = tmp_path / "serve.py", tmp_path / "image"
     script.write_text(textwrap.dedent(SCRIPT))
@@ -286,6 +288,7 @@ def app(environ, start):
 @pytest.mark.parametrize(
     ("flags", "workers"), [("--threads 4 --workers 1", 1), ("--preload --workers 2", 2)]
 )
+@pytest.mark.slow
 def test_inside_a_web_server(tmp_path, flags, workers):
     (tmp_path / "service.py").write_text(APP)
     address, native = f"127.0.0.1:{free_port()}", set()

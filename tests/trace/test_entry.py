@@ -70,6 +70,7 @@ def test_the_outer_one_of_compile_and_disable_decides(pair):
 
 
 @pytest.mark.parametrize("name", ["TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"])
+@pytest.mark.slow
 def test_torchs_switches_turn_off_saved_traces_too(name):
     script = """
         import stoker

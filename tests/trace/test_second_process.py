@@ -45,6 +45,7 @@ def test_what_dynamo_does_not_guard(quick):
     assert all(NOT_SAVED[name] in first[name]["reason"] for name in not_saved)
 
 
+@pytest.mark.slow
 def test_any_edit_to_a_file_that_tracing_entered(tmp_path):
     (tmp_path / "layers.py").write_text("def double(x):\n    return x * 2\n")
     (tmp_path / "unused.py").write_text("")
@@ -61,6 +62,7 @@ def test_any_edit_to_a_file_that_tracing_entered(tmp_path):
     assert run_file(tmp_path / "app.py") == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_second_model_does_not_spoil_the_traces_of_the_first():
     script = """
         import os, stoker, transformers as t
@@ -98,6 +100,7 @@ def test_a_registry_may_grow_beside_a_dictionary_that_is_read_by_place():
     assert run_script(script, NAMES="theirs ours") == [0, 1]
 
 
+@pytest.mark.slow
 def test_an_older_trace_serves_while_a_wider_one_has_no_code():
     script = """
         import os, stoker
@@ -115,6 +118,7 @@ def test_an_older_trace_serves_while_a_wider_one_has_no_code():
 
 
 @pytest.mark.parametrize("options", [{"policy": "sync"}, {"policy": "offline", "strict": True}])
+@pytest.mark.slow
 def test_threads_that_make_the_first_call_together(options):
     script = """
         import os, stoker, sys, threading
@@ -134,6 +138,7 @@ def test_threads_that_make_the_first_call_together(options):
     assert run_script(script, OPTIONS=given) == [0, 8]
 
 
+@pytest.mark.slow
 def test_a_fork_while_a_saved_trace_imports_a_module(tmp_path):
     (tmp_path / "slow.py").write_text("import time\ntime.sleep(2)\nGAIN = 2\n")
     (tmp_path / "service.py").write_text(
