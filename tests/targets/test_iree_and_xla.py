@@ -207,10 +207,7 @@ def test_the_packed_lstm_is_a_loop(target, tmp_path):
 @torch.no_grad()
 @pytest.mark.parametrize(
     ("kind", "ways"),
-    [
-        (nn.LSTM, 1),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in ((nn.GRU, 1), (nn.RNN, 2))),
-    ],
+    [(nn.LSTM, 1), (nn.GRU, 1), (nn.RNN, 2)],
 )
 @pytest.mark.slow
 def test_a_loop_keeps_each_step_of_the_state_that_it_carries(target, kind, ways):
