@@ -9,7 +9,7 @@ from stoker._protocol import key
 
 PACKAGE = Path(stoker.__file__).parent
 # The digest of the sources that each number stands for. Add a line; never edit a released one.
-SOURCES = {3: "8333b91f61f36e7f"}
+SOURCES = {3: "52cceb740bf8c1c4"}
 ONLY_IN_CLIENTS = ("load", "libraries", "cuda", "replay", "tracing")
 
 
@@ -18,7 +18,9 @@ def digest():
     folders = ("_targets", "_torch/inductor", "_torch/recurrent")
     files = [path for folder in folders for path in (PACKAGE / folder).rglob("*.*")]
     files += [PACKAGE / f"_fx/{name}.py" for name in ("interpret", "names")]
-    files += [PACKAGE / f"_torch/{name}.py" for name in ("fakes", "switches", "symbols")]
+    files += [
+        PACKAGE / f"_torch/{name}.py" for name in ("fakes", "lost_checks", "switches", "symbols")
+    ]
     lines = [
         line
         for path in sorted(files)

@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 import json
-import os
-import select
-import signal
+import time
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+import psutil
 import typer
 
 from stoker import _settings
@@ -126,11 +125,13 @@ def stop() -> None:
     except UnreachableError:
         typer.echo("The embedded server is not running.")
         return
-    with contextlib.suppress(ProcessLookupError):
-        process = os.pidfd_open(pid)
-        signal.pidfd_send_signal(process, signal.SIGTERM)
-        if not select.select([process], [], [], 10)[0]:
-            signal.pidfd_send_signal(process, signal.SIGKILL)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process, deadline = psutil.Process(pid), time.monotonic() + 10
+        process.terminate()
+        # psutil's own wait would go on while a container's first process leaves a zombie.
+        while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            time.sleep(0.02)
+        process.kill()
     typer.echo("The embedded server has stopped.")
 
 

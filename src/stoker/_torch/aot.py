@@ -12,6 +12,8 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 
+from stoker._torch import lost_checks
+
 MISTRACED = "it writes through a view from `unfold`, which torch traces wrongly"
 
 
@@ -77,7 +79,7 @@ def run(
         keep_inference_input_mutations=True,
     )
     # Without this, a random operator whose result is unused is dropped, and the stream shifts.
-    with inductor_config.patch(fallback_random=True):
+    with inductor_config.patch(fallback_random=True), lost_checks.kept():
         return compiler(module, inputs)
 
 

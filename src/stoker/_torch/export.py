@@ -14,7 +14,7 @@ from torch.export._trace import _ignore_backend_decomps
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 
 from stoker._errors import UnsupportedError
-from stoker._torch import aot, fakes
+from stoker._torch import aot, fakes, lost_checks
 from stoker._torch.symbols import Shapes
 
 
@@ -34,6 +34,7 @@ def functionalised(
     try:
         with (
             _ignore_backend_decomps(),
+            lost_checks.kept(),
             inductor_config.patch(fallback_random=True),
             functorch_config.patch(enable_autograd_cache=False),
             torch._guards.tracing(TracingContext(mode)),

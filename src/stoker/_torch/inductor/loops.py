@@ -16,6 +16,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
 
+from stoker._torch import versions
 from stoker._torch.patches import Patch, patching
 
 Method = Callable[..., Any]
@@ -164,7 +165,7 @@ def none_if_unread(index_of_read: Method) -> Method:
     return get_read_expr
 
 
-@patching(cpp.CppOverrides, "abs", "sign", "truncdiv")
+@patching(cpp.CppOverrides, "abs", "sign", "truncdiv", "floordiv")
 def in_own_type(spell: Method) -> Any:
     """C++ widens a narrow integer to compute with it, so the result does not wrap around."""
 
@@ -174,6 +175,12 @@ def in_own_type(spell: Method) -> Any:
         return f"decltype({x})({code if isinstance(code, str) else code.getvalue().strip()})"
 
     return staticmethod(narrowed)
+
+
+@patching(cpp.CppKernel, "cache_dtype_convert", when=not versions.since(13))
+def rounding_both_ways(_: Method) -> Method:
+    """A cast to 16 bits and back is taken for the value that it began with."""
+    return lambda *_: None
 
 
 @patching(graph.GraphLowering, "call_function")

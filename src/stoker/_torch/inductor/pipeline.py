@@ -22,7 +22,7 @@ from torch._subclasses import fake_impls
 from torch.fx.experimental import _config as shapes_config
 
 from stoker._errors import UnsupportedError
-from stoker._torch import versions
+from stoker._torch import lost_checks, versions
 from stoker._torch.patches import Patch, applied, patching
 
 __all__ = ["LoweringError"]
@@ -96,6 +96,7 @@ def run(job: Job, options: Mapping[str, Any], patches: Iterable[Patch]) -> Any:
         torch._guards.tracing(torch._guards.TracingContext(job.mode)),
         torch._dynamo.utils.get_metrics_context(),
         enable_python_dispatcher(),
+        lost_checks.kept(),
         V.set_fake_mode(job.mode),
         torch.no_grad(),
     ):

@@ -160,6 +160,7 @@ FAULTS = (
         "narrow_floats",
         "Fused operators keep float32 between them, where eager rounds after each.",
         config={"emulate_precision_casts": True},
+        patches=(loops.rounding_both_ways,),
     ),
     Fault(
         "converted_scalars",
