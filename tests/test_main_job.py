@@ -176,10 +176,10 @@ def test_other_platforms_are_built_too(monkeypatch, home):
 
 def test_what_cannot_be_encoded_runs_uncompiled_and_says_why(warnings_given):
     def widen(x):
-        return x.view(torch.bits8).clone().view(torch.uint8)
+        return x.view(torch.bits1x8).clone().view(torch.uint8)
 
     x = torch.arange(4, dtype=torch.uint8)
     assert torch.equal(torch.compile(widen, backend="stoker")(x), x)
     [graph] = stoker.stats().graphs
     assert (graph.state, stoker.stats().eager_calls, stoker.wait()) == ("eager", 1, False)
-    assert "bits8" in graph.reason and "bits8" in warnings_given()[0]
+    assert "bits1x8" in graph.reason and "bits1x8" in warnings_given()[0]

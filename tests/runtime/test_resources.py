@@ -67,9 +67,8 @@ def test_a_server_that_is_down_is_not_asked_for_a_dropped_model(monkeypatch):
 
 
 @pytest.mark.parametrize("grad", [False, True])
-def test_a_string_that_keeps_changing(grad, monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)
-    run = stoker.compile(lambda x, text: x * len(text[:1]))
+def test_a_string_that_keeps_changing(grad):
+    run = stoker.compile(lambda x, text: x * len(text[:1]), recompile_limit=1)
     x = torch.ones(2, requires_grad=grad)
 
     def grown(first):

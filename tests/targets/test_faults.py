@@ -191,6 +191,11 @@ def test_square_tiles():
     assert_same(tiled, [torch.randn(19, 3, 19)])
 
 
+def test_indexed_tiles():
+    x, at = torch.randn(2, 6, 20, 20), torch.randint(6, (2, 1, 20, 20))
+    assert_same(lambda x, at: x.transpose(2, 3).gather(1, at), [x, at])
+
+
 def test_later_writers():
     def cleared(x):
         shares = x.softmax(1).to(torch.float32, copy=True)
@@ -312,6 +317,10 @@ def test_small_arguments():
         lambda x: (x.expm1() / x, x.atanh() / x, x.erf() / x, (x * 4e5).erf(), (x * 0) ** -0.5),
         [torch.randn(40) * 1e-6],
     )
+
+
+def test_large_arguments():
+    assert_same(lambda x: x.asinh(), [torch.randn(40) * 1e30])
 
 
 def test_polynomials():

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from support import forget, only_native_calls
+from support import forget, native, only_native_calls
 
 import stoker
 
@@ -150,6 +150,17 @@ def test_other_functions_of_the_same_name_and_signature():
         with only_native_calls():
             torch.testing.assert_close(stoker.compile(function, options=SYNC)(x), function(x))
     assert stoker.stats().traces == 4
+
+
+def test_a_changed_default_under_the_backend():
+    def shifted(x, k=3):
+        return x + k
+
+    run, x = native(lambda x: shifted(x)), torch.zeros(2)
+    for k in (3, 4):
+        shifted.__defaults__ = (k,)
+        with only_native_calls():
+            assert run(x).tolist() == [k, k]
 
 
 def test_the_same_code_over_other_globals(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 This is all that runs on a torch which stoker does not know, so no name here has to exist.
 """
 
+import inspect
 import types
 from typing import Any
 
@@ -16,6 +17,10 @@ _fx_tracing = getattr(torch.fx._symbolic_trace, "is_fx_symbolic_tracing", bool)
 
 def is_fx_tracing() -> bool:
     return bool(_fx_tracing())
+
+
+def compile_arguments() -> list[str]:
+    return list(inspect.signature(torch.compile).parameters)[1:]
 
 
 def own_buffers(module: torch.nn.Module) -> list[torch.Tensor]:

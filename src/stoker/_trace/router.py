@@ -12,7 +12,7 @@ from stoker._runtime import ledger
 from stoker._runtime.ledger import Row
 from stoker._runtime.tasks import runner
 from stoker._settings import Settings
-from stoker._torch import entry
+from stoker._torch import entry, modules
 from stoker._trace import calls, saved
 from stoker._trace.record import Declined
 from stoker._trace.scheduler import MAX_CHILDREN, Scheduler, Snapshot, snapshots
@@ -179,7 +179,8 @@ class Router:
     def _torch_compiled(self) -> Callable[..., Any]:
         from stoker._capture.backend import backend
 
-        arguments = {**self.arguments, "backend": backend}
+        given = {**self.arguments, "backend": backend}
+        arguments = {name: given[name] for name in modules.compile_arguments() if name in given}
         if arguments.get("options") and (mode := arguments.pop("mode", None)):
             arguments["options"] = {**arguments["options"], "mode": mode}
         return torch.compile(self.function, **arguments)

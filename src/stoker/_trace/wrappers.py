@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -23,7 +22,8 @@ _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 def wrap(model: Any, arguments: dict[str, Any]) -> Any:
     if not callable(model) or isinstance(model, type):
         raise SettingError(f"stoker.compile takes a module or a function, not {model!r:.80}")
-    known = list(inspect.signature(torch.compile).parameters)[1:]
+    # stoker acts on the last two itself, so they work where torch.compile lacks them.
+    known = dict.fromkeys([*modules.compile_arguments(), "name", "recompile_limit"])
     if unknown := [name for name in arguments if name not in known]:
         raise SettingError(f"unknown argument {unknown[0]!r}; the choices are {', '.join(known)}")
     if arguments.get("backend") not in (None, "stoker"):

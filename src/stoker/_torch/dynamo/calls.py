@@ -27,6 +27,7 @@ HELPERS, GRAPH = utils, "__compiled_fn"
 _CONFIG = {
     # By default, a hook that is added after tracing goes unnoticed.
     "skip_nnmodule_hook_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
     # This would make the bytecode import Dynamo.
     "record_runtime_overhead": False,
     "enable_cpp_symbolic_shape_guards": False,

@@ -135,7 +135,9 @@ def around_frames_for(
             given = getattr(given, "_torchdynamo_orig_backend", given)
             if getattr(given, "compiler_fn", given) is not backend:
                 return compile_frame(code, *args, **kwargs)
-            with context(code):
+            # torch 2.11 would take two functions that differ only in a default for one.
+            guarded = torch._dynamo.config.patch(skip_guards_on_constant_func_defaults=False)
+            with guarded, context(code):
                 return compile_frame(code, *args, **kwargs)
 
         return scoped

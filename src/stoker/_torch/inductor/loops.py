@@ -14,6 +14,7 @@ from torch._inductor.lowering import to_dtype
 from torch._inductor.virtualized import V, ops
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.symbol import SymT, free_symbol_is_type
 from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
 
 from stoker._torch import versions
@@ -72,6 +73,12 @@ def reducing_in_one_dimension(select: Method) -> Method:
     return select_indices
 
 
+@patching(cpp.CppTile2DKernel, "need_vec_transpose", when=not versions.since(13))
+def transposing_no_indexed_tiles(needs: Method) -> Method:
+    """A tile is transposed before its loop, where an index from a tensor is not yet known."""
+    return lambda kernel, at: not free_symbol_is_type(at, SymT.TMP) and needs(kernel, at)
+
+
 def _unvectorised_if(is_at_fault: Callable[[fx.Node], bool]) -> Patch:
     """Keeps a loop scalar if any step of its body is at fault."""
 
@@ -97,6 +104,11 @@ def reducing_bytes_one_by_one(step: fx.Node) -> bool:
 @_unvectorised_if
 def accumulating_one_by_one(step: fx.Node) -> bool:
     return step.target == "store" and "atomic_add" in (*step.args, *step.kwargs.values())
+
+
+@_unvectorised_if
+def taking_asinh_one_by_one(step: fx.Node) -> bool:
+    return step.target == "asinh" and not versions.since(13)
 
 
 @patching(cpp.CppVecOverrides, "eq", "lt", "le", "gt", "ge")

@@ -17,6 +17,8 @@ _FUNCTIONS: dict[Any, Any] = {
     rnn.pack_padded_sequence: standins.pack_padded_sequence,
     rnn.pad_packed_sequence: standins.pad_packed_sequence,
 }
+# Most versions of Dynamo skip those functions, and torch 2.11 inlines the second.
+_BY_CODE = {original.__code__: stand_in for original, stand_in in _FUNCTIONS.items()}
 _FORWARDS = {forward.__code__ for forward in standins.FORWARDS.values()}
 
 
@@ -39,6 +41,8 @@ def in_dynamo() -> Iterator[None]:
             # So that a saved trace guards against this method being patched.
             tx.output.tracing_context.traced_code.append(code)
             function = variables.UserFunctionVariable(standins.forward)  # type: ignore[arg-type]
+        elif code in _BY_CODE:
+            function = variables.UserFunctionVariable(_BY_CODE[code])
         elif code is standins.remember_batch.__code__:
             batches[args[0].as_proxy().node] = args[1]
             return none

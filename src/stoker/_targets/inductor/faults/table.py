@@ -81,6 +81,11 @@ FAULTS = (
         patches=(loops.reducing_in_one_dimension,),
     ),
     Fault(
+        "indexed_tiles",
+        "A loop that gathers from a transposed tensor does not build.",
+        patches=(loops.transposing_no_indexed_tiles,),
+    ),
+    Fault(
         "accumulating_stores",
         "Vectorised, a store that adds can count its place in a tile twice, and leave its buffer.",
         patches=(loops.accumulating_one_by_one,),
@@ -182,6 +187,11 @@ FAULTS = (
             loops.vectors_spelling("expm1", "{}.expm1()"),
             loops.vectors_spelling("atanh", "{}.atanh()"),
         ),
+    ),
+    Fault(
+        "large_arguments",
+        "The vector form of `asinh` overflows where eager's stays finite.",
+        patches=(loops.taking_asinh_one_by_one,),
     ),
     Fault(
         "polynomials",
