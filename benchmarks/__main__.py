@@ -132,6 +132,8 @@ def steady(lab: Lab, options: argparse.Namespace) -> None:
     """Latency once everything is compiled."""
     peers = ["eager", "stock", "stock freezing", "ONNX Runtime"]
     contenders, rows, found = [*peers, "backend", "stoker.compile", "freeze"], [], []
+    if options.contender:
+        contenders = list(dict.fromkeys(["eager", "stock", *options.contender]))
     for name in options.model or (*SUITE, "MiniLM 16x128 dynamic", "distilgpt2 decode step"):
         for threads, times in lab.probe("steady", name, contenders).items():
             rows.append({"model": name, "threads": threads, **_quartiles(times)})
@@ -304,6 +306,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--model", action="append", help="only this row, such as 'ResNet-50'")
+    parser.add_argument("--contender", action="append", help="for steady, such as 'freeze'")
     parser.add_argument("--repeats", type=int, default=3, help="fresh processes for each figure")
     parser.add_argument("--plot", type=Path, default=Path("docs/latency.png"))
     options = parser.parse_args()

@@ -106,7 +106,8 @@ def test_forks_before_and_after_the_swap_and_dataloader_workers():
 
         run(x)
         seen = [in_child(), check(), in_child()]
-        seen += [int(n) for n in torch.utils.data.DataLoader(Data(), num_workers=2, timeout=220)]
+        workers = {"num_workers": 2, "timeout": 220, "multiprocessing_context": "fork"}
+        seen += [int(n) for n in torch.utils.data.DataLoader(Data(), **workers)]
         print(json.dumps(seen))
     """
     assert run_script(source) == [1] * 5
