@@ -45,7 +45,7 @@ def test_a_build_is_then_found_by_its_key(server):
         (bytes(messages.MAX_BODY + 1), 413, "larger than"),
         (messages.compress(bytes(2 * codec.MAX_BYTES), 1), 413, "decompressed"),
         (request_for(graph_of(Node("aten.from_file.default", ("x",)))), 400, "from_file"),
-        (request_for(b"\x81\xa1a" * 100_000), 400, "nested"),
+        (request_for(b"\x81\xa1a" * 100_000), 400, "the graph is"),
         (request_for(replace(graph_of(), inputs=(Tensor("bool", (-1,), (1,)),))), 400, "negative"),
         (replace(GOOD, hints=(3,)), 400, "hints"),
         (replace(GOOD, platform="native -o x"), 422, "cannot build for"),

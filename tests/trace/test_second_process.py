@@ -14,8 +14,8 @@ UNGUARDED = Path(__file__).with_name("programs") / "unguarded.py"
 # Each with a word of the reason that `stats()` has to give.
 NOT_SAVED = {
     "ranks of a group": "traced in this process",
-    # torch 2.11 cannot trace a string's hash at all.
-    "hash": "hash()" if torch.__version__ >= "2.12" else "traced in this process",
+    # Older versions cannot trace a string's hash at all.
+    "hash": "hash()" if torch.__version__ >= "2.13" else "traced in this process",
     **dict.fromkeys(("id", "id as text", "id in a table"), "id()"),
     "address": "address",
     "set order": "frozenset",

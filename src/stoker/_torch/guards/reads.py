@@ -28,6 +28,7 @@ from stoker._torch.guards import identity
 
 # The kinds of Dynamo's variables whose reads are all watched. Any other keeps a trace local.
 # They are torch 2.13's, then those that only older versions have, and then those of newer ones.
+# The bare VariableTracker stands for an `object()`.
 _KNOWN = frozenset(
     """Constant Set OrderedSet Frozenset DictKeySet ConstDict NNModuleHooksDict DunderDict
     MappingProxy DictKeys DictValues DictItems UserDefinedClass UserDefinedExceptionClass
@@ -66,7 +67,7 @@ _KNOWN = frozenset(
     BoolConstant FloatConstant ComplexConstant StrConstant BytesConstant NoneConstant
     EllipsisConstant WrappedMethodDescriptor FunctionWrapper LruCacheWrapper IntBuiltin FloatBuiltin
     ComplexBuiltin BoolBuiltin StrBuiltin BytesBuiltin TupleBuiltin SetBuiltin FrozenSetBuiltin
-    UserDefinedInt UserDefinedFloat UserDefinedStr Frame""".split()  # noqa: SIM905
+    UserDefinedInt UserDefinedFloat UserDefinedStr Frame VariableTracker""".split()  # noqa: SIM905
 )
 # Functions whose results depend on their arguments alone, or on state that Dynamo guards.
 _PURE_MODULES = frozenset(
