@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch._dynamo import exc, variables
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables.user_defined import UserDefinedTupleVariable
 from torch.nn.utils import rnn
 
-from stoker._torch.patches import replaced
+from stoker._torch import versions
+from stoker._torch.patches import applied, patching, replaced
 from stoker._torch.recurrent import standins
 
 _FUNCTIONS: dict[Any, Any] = {
@@ -25,6 +27,22 @@ _FORWARDS = {forward.__code__ for forward in standins.FORWARDS.values()}
 def is_replaced(code: types.CodeType) -> bool:
     """Whether it is one of torch's own methods, which has a stand-in only where it is called."""
     return code in _FORWARDS
+
+
+@patching(
+    UserDefinedTupleVariable,
+    "resolve_data_descriptor",
+    when=versions.since(12) and not versions.since(13),
+)
+def _reading_fields(resolve: Any) -> Any:
+    """torch 2.12 looks for the fields of a new PackedSequence in an empty example of one."""
+
+    def resolve_field(variable: Any, tx: Any, name: str, *rest: Any) -> Any:
+        if isinstance(variable.value, rnn.PackedSequence) and name in variable.value._fields:
+            return variable.items[variable.value._fields.index(name)]
+        return resolve(variable, tx, name, *rest)
+
+    return resolve_field
 
 
 @contextlib.contextmanager
@@ -65,6 +83,7 @@ def in_dynamo() -> Iterator[None]:
 
     with (
         torch._dynamo.config.patch(allow_rnn=True),
+        applied([_reading_fields]),
         replaced(InstructionTranslatorBase, "inline_user_function_return", inline_instead),
         replaced(variables.SkipFunctionVariable, "call_function", call_instead),
     ):
