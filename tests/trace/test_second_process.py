@@ -16,7 +16,7 @@ NOT_SAVED = {
     "ranks of a group": "traced in this process",
     # Older versions cannot trace a string's hash at all.
     "hash": "hash()" if torch.__version__ >= "2.13" else "traced in this process",
-    **dict.fromkeys(("id", "id as text", "id in a table"), "id()"),
+    **dict.fromkeys(("id", "id as text", "id in a table", "kept id"), "id()"),
     "address": "address",
     "set order": "frozenset",
     "dir": "dir()",
@@ -31,7 +31,7 @@ def run_file(path, *args, seed=0):
 
 
 QUICK = """rank, unset variable, hash, assumed constant, dataclass default, enum by name,
-    hasattr of a module, key error, registry length, tensor method"""
+    hasattr of a module, key error, registry length, tensor method, id as a kept key, kept id"""
 
 
 @pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)])

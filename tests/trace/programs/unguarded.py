@@ -154,6 +154,12 @@ def attempt(read):
         return 2
 
 
+def kept(value):
+    holder = Plain()
+    holder.value = value
+    return holder.value
+
+
 if OTHER:
     os.environ["APP_FLAG"] = "1"
     LOCAL.scale = settings.SCALE = Empty.scale = TABLE["scale"] = REGISTRY["scale"] = (
@@ -184,6 +190,8 @@ FACTORS = {
     "id": lambda: id(EMPTY) // 16 % 1000,
     "id as text": lambda: int(f"{id(EMPTY)}"[-5:]),
     "id as a key": lambda: {id(EMPTY): K, id(Plain): 0}[id(EMPTY)],
+    "id as a kept key": lambda: kept({id(EMPTY): K})[id(EMPTY)],
+    "kept id": lambda: kept(id(EMPTY)) // 16 % 1000,
     "id in a table": lambda: TABLE.get(id(EMPTY), 2),
     "address": lambda: int(repr(EMPTY)[-6:-2], 16),
     "set order": lambda: ord(next(iter(WORDS))),

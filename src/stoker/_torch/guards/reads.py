@@ -99,6 +99,7 @@ _STRUCTURAL = {
     *(operator.getitem, operator.setitem, operator.delitem, operator.contains, operator.not_),
     *(operator.eq, operator.ne, operator.is_, operator.is_not),
     *(bool, dict, isinstance, iter, len, list, next, set, tuple, type),
+    *(getattr, setattr, hasattr, delattr),
 }
 _USES_ID = "it uses the value of id(), which differs in every process"
 # Where Dynamo's variables keep the object that they stand for.
