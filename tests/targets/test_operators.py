@@ -97,6 +97,20 @@ def test_cond(other):
     assert_native_equals_eager(choose, *calls, dynamic=True, fullgraph=True)
 
 
+def test_cond_whose_branches_give_different_sizes():
+    def choose(x, w):
+        wide, tall = torch.cond(
+            x.mean() > 0,
+            lambda x: (x @ w, (x @ w).t() + 1),
+            lambda x: (x.cos(), x.t() * 2),
+            (x,),
+        )
+        return wide * 2, tall
+
+    calls = [(sign * torch.rand(n, 4), torch.randn(4, 7)) for n in (3, 6) for sign in (1, -1)]
+    assert_native_equals_eager(choose, *calls, dynamic=True, fullgraph=True)
+
+
 def test_while_loop():
     def grow(x, steps):
         start = (torch.zeros((), dtype=torch.int64), x)

@@ -20,6 +20,7 @@ from torch._inductor.exc import InductorError as LoweringError
 from torch._inductor.virtualized import V
 from torch._subclasses import fake_impls
 from torch.fx.experimental import _config as shapes_config
+from torch.fx.experimental import symbolic_shapes as shapes
 
 from stoker._errors import UnsupportedError
 from stoker._torch import lost_checks, versions
@@ -87,7 +88,13 @@ def run(job: Job, options: Mapping[str, Any], patches: Iterable[Patch]) -> Any:
             )
         raise Done(compiled)
 
-    ours = (_expanding, _with_sizes_of_one, _ordering_weakly, _sharing_only_long_loops)
+    ours = (
+        _expanding,
+        _with_sizes_of_one,
+        _ordering_weakly,
+        _with_uneven_branches,
+        _sharing_only_long_loops,
+    )
     with (
         config.patch({**_CONFIG, **job.options, **options}),
         applied((*_for_platform(job.platform), *ours, *job.patches, *patches)),
@@ -161,6 +168,23 @@ def _ordering_weakly(order_of: Any) -> Any:
         return order if holds else order_of(env, strides)
 
     return stride_order
+
+
+@patching(ir.ExternKernel, "require_exact_strides", when=not versions.since(16))
+def _with_uneven_branches(require: Any) -> Any:
+    """Where the branches of a `cond` give different sizes, Inductor asks each for strides that
+    are known only once it has run. `fallbacks.conforming` gives the result those afterwards."""
+
+    def exact_strides(x: Any, exact_strides: Sequence[Any], allow_padding: bool = False) -> Any:
+        outer = getattr(V.graph, "parent", None)
+        if outer and outer.current_node.target is torch.ops.higher_order.cond:
+            bound = outer.current_node.meta.get("unbacked_bindings")
+            later = shapes.resolve_unbacked_bindings(outer.sizevars.shape_env, bound) or {}
+            if any(symbol in later for symbol in shapes.free_unbacked_symbols(exact_strides)):
+                exact_strides = ir.FlexibleLayout.contiguous_strides(x.get_size())
+        return require(x, exact_strides, allow_padding)
+
+    return staticmethod(exact_strides)
 
 
 @patching(cpp.CppKernel, "decide_parallel_depth")
