@@ -182,6 +182,7 @@ def swap(lab: Lab, options: argparse.Namespace) -> None:
                 stored = lab.probe("lifetime.swap", name, "stoker.compile", threads, **home)
                 runs.append(
                     {
+                        "eager alone": lab.probe("lifetime.swap", name, "eager", threads),
                         "checked in the background": arriving,
                         "first call, with a verdict": known,
                         "first call, which is the check": stored,
