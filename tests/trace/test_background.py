@@ -182,15 +182,14 @@ def branching(x):
 
 
 @pytest.mark.parametrize(
-    ("function", "grad", "why"),
+    ("function", "why"),
     [
-        (torch.sigmoid, True, "gradients"),
-        (branching, False, "graph break"),
-        (lambda x: x + random.uniform(1, 1), False, "cannot be saved|importable|Can't"),
+        (branching, "graph break"),
+        (lambda x: x + random.uniform(1, 1), "cannot be saved|importable|Can't"),
     ],
 )
-def test_what_cannot_be_traced_in_the_background(function, grad, why, warnings_given):
-    run, x = stoker.compile(function), torch.rand(3, requires_grad=grad)
+def test_what_cannot_be_traced_in_the_background(function, why, warnings_given):
+    run, x = stoker.compile(function), torch.rand(3)
     for _ in range(2):
         torch.testing.assert_close(run(x), function(x))
         stoker.wait(200)

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.schemas import OutputType
+from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd.schemas import OutputType, SubclassCreationMeta
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 
-from stoker._torch import lost_checks
+from stoker._torch import lost_checks, versions
 
 MISTRACED = "it writes through a view from `unfold`, which torch traces wrongly"
 
@@ -32,6 +33,7 @@ class Facts:
     # Whether it changes more of an input than its values.
     reshapes_inputs: bool
     changes_grad_mode: bool
+    returns_subclasses: bool
 
 
 def facts() -> Facts | None:
@@ -53,6 +55,73 @@ def facts() -> Facts | None:
         has_effects=bool(found.tokens),
         reshapes_inputs=bool(found.mutated_inp_runtime_indices),
         changes_grad_mode=found.grad_enabled_mutation is not None,
+        returns_subclasses=any(
+            isinstance(out, SubclassCreationMeta) for out in found.subclass_fw_graph_out_meta
+        ),
+    )
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """How a forward graph and its backward graph fit together.
+
+    The forward graph's results are the outputs, some hidden bases of outputs, the saved tensors and
+    the saved numbers. The backward graph takes the numbers, the tensors and then the gradients.
+    """
+
+    # The inputs that have gradients, and the results that do.
+    inputs: list[int]
+    results: list[int]
+    # Outputs that are views of another result, and all outputs that have no gradient.
+    views: dict[int, int]
+    detached: set[int]
+    first_saved: int
+    numbers: int
+    # Whether only AOTAutograd's own wrapper can run the two.
+    unusual: bool
+
+
+def gradients() -> Gradients:
+    """Of the pair of graphs that is being compiled."""
+    found: Any = TracingContext.get().fw_metadata
+    outputs = list(enumerate(found.output_info))
+    first_saved = len(outputs) + found.num_intermediate_bases
+    own = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
+    flag = "requires_grad_for_backward" if versions.since(12) else "requires_grad"
+    results = [at for at, out in outputs if out.output_type in own and getattr(out, flag)]
+    starts = {
+        OutputType.alias_of_intermediate: len(outputs),
+        OutputType.alias_of_intermediate_save_as_output: len(outputs),
+        OutputType.alias_of_intermediate_base_is_user_output: 0,
+    }
+    return Gradients(
+        inputs=[place for place, info in enumerate(found.input_info) if info.requires_grad],
+        results=[*results, *range(len(outputs), first_saved)],
+        views={
+            at: starts[out.output_type] + out.base_idx
+            for at, out in outputs
+            if out.output_type in starts
+        },
+        detached={at for at, out in outputs if not out.requires_grad},
+        first_saved=first_saved,
+        numbers=found.num_symints_saved_for_bw,
+        unusual=bool(
+            found.num_tensors_saved_with_no_vc_check
+            or found.num_opaque_objects_saved_for_bw
+            or found.num_graphsafe_rng_states
+            or found.num_backward_tokens
+            or any(
+                o.output_type == OutputType.alias_of_input and o.requires_grad for _, o in outputs
+            )
+        ),
+    )
+
+
+def both_halves_at_once() -> AbstractContextManager[object]:
+    """The backward graph is compiled with the forward one, and takes dense gradients."""
+    settings: Any = functorch_config
+    return settings.patch(  # type: ignore[no-any-return]
+        force_non_lazy_backward_lowering=True, guess_tangent_strides_as_outputs=False
     )
 
 
@@ -78,8 +147,14 @@ def run(
         inference_compiler=inference or forward,
         keep_inference_input_mutations=True,
     )
-    # Without this, a random operator whose result is unused is dropped, and the stream shifts.
-    with inductor_config.patch(fallback_random=True), lost_checks.kept():
+    settings: Any = functorch_config
+    with (
+        # Without this, a random operator whose result is unused is dropped, and the stream shifts.
+        inductor_config.patch(fallback_random=True),
+        # Eager's backward pass keeps float32 where the forward pass switched autocast off.
+        settings.patch(backward_pass_autocast="off"),
+        lost_checks.kept(),
+    ):
         return compiler(module, inputs)
 
 

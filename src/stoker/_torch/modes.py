@@ -23,6 +23,16 @@ def without_overrides() -> AbstractContextManager[object]:
     return _C.DisableTorchFunction()  # type: ignore[no-any-return]
 
 
+def hooks_saved_tensors() -> bool:
+    """Whether what autograd saves goes through hooks, as it does under `checkpoint`."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def in_transform() -> bool:
+    """Whether the thread is within one of `torch.func`'s transforms."""
+    return bool(_C._are_functorch_transforms_active())
+
+
 @contextlib.contextmanager
 def for_real() -> Iterator[None]:
     """Operators compute, though a tracer is at work on this thread."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from stoker._torch import modes
 from stoker._torch.guards import identity
 
 _MAX_DEPTH = 6
@@ -38,6 +39,7 @@ def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Case, list[
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu"),
+        modes.hooks_saved_tensors(),
     ]
     tensors: list[torch.Tensor] = []
     numbers: list[int | float] = []
@@ -47,7 +49,7 @@ def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Case, list[
         shape.append(type(value))
         if isinstance(value, torch.Tensor):
             if not value.is_nested:
-                shape.append((value.dtype, value.dim()))
+                shape.append((value.dtype, value.dim(), value.requires_grad))
                 tensors.append(value)
         elif value is None or type(value) in (bool, str):
             shape.append(value)

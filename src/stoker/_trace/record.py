@@ -10,9 +10,47 @@ from stoker._protocol.key import digest
 from stoker._runtime.ledger import Row
 
 # Raise this when a record, or anything that it pickles, changes. Older ones are then ignored.
-VERSION = 2
+VERSION = 3
 # How a global of the traced frame is found again.
 Global = tuple[Literal["module", "builtins", "graph", "value"], Any]
+
+
+@dataclass
+class Half:
+    graph: bytes
+    # Tensors that the traced code spelled out, as in torch.tensor([1, 2]).
+    literals: list[Any]
+    # The sizes that it was traced at, so that a build can start before the next call.
+    symbols: tuple[int, ...]
+
+
+@dataclass
+class Forward(Half):
+    # How each weight is reached from the function, so that nothing need wait for the next call.
+    weights: dict[int, str]
+    # The outputs that are inputs, by their places.
+    returned_inputs: dict[int, int]
+    # The arguments of `overlap.signature_reader`, and what it has to give.
+    overlap: tuple[list[int], set[int], bool, Any]
+
+
+@dataclass
+class Backward(Half):
+    """The forward graph's results are its outputs, hidden bases of those, the tensors that it
+    saves and the numbers that it saves. This graph takes the numbers, tensors and gradients."""
+
+    outputs: int
+    first_saved: int
+    numbers: int
+    # The results that have gradients, each with its gradient's dimensions in the order of memory.
+    results: dict[int, list[int]]
+    # The inputs that have gradients, each with the results whose gradients it is made from.
+    inputs: dict[int, set[int]]
+    # The outputs that are views of another result, and those that are views of an input.
+    result_views: dict[int, int]
+    input_views: dict[int, int]
+    # The outputs that have no gradient.
+    detached: set[int]
 
 
 @dataclass
@@ -27,17 +65,8 @@ class Record:
     bytecode: bytes
     bytecode_constants: tuple[Any, ...]
     globals: dict[str, Global]
-    graph: bytes
-    # Tensors that the traced code spelled out, as in torch.tensor([1, 2]).
-    literals: list[Any]
-    # The sizes that it was traced at, so that a build can start before the next call.
-    symbols: tuple[int, ...]
-    # How each weight is reached from the function, so that nothing need wait for the next call.
-    weights: dict[int, str]
-    # The outputs that are inputs, by their places.
-    returned_inputs: dict[int, int]
-    # The arguments of `overlap.signature_reader`, and what it has to give.
-    overlap: tuple[list[int], set[int], bool, Any]
+    forward: Forward
+    backward: Backward | None
     # Dynamo's memory of which sizes and numbers vary. Only a tracing child unpickles it.
     history: bytes
 

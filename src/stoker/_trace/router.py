@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from stoker._errors import RecompileError
+from stoker._log import warn_once
 from stoker._runtime import ledger
 from stoker._runtime.ledger import Row
 from stoker._runtime.tasks import runner
 from stoker._settings import Settings
-from stoker._torch import entry, modules
+from stoker._torch import entry, modes, modules
 from stoker._trace import calls, saved
 from stoker._trace.record import Declined
 from stoker._trace.scheduler import MAX_CHILDREN, Scheduler, Snapshot, snapshots
@@ -88,11 +89,12 @@ class Router:
         if self.table.has_unread or self.table.traces is not tried:
             traces = self.table.everything()
         while (result := self._by_trace(traces, args, kwargs)) is _MISS:
-            if getattr(_eager, "inside", False) or torch.compiler.is_compiling():
+            inside = getattr(_eager, "inside", False) and not modes.hooks_saved_tensors()
+            if inside or torch.compiler.is_compiling():
                 # The caller is being traced, or is about to be, with this function in it.
                 return self.function(*args, **kwargs)
             case, tensors = calls.describe(args, kwargs)
-            if case.structure not in scheduler.refused and (reason := self._why_no_fork(tensors)):
+            if case.structure not in scheduler.refused and (reason := self._why_no_fork()):
                 scheduler.take_in_process(case, reason)
             if (refusal := scheduler.refused.get(case.structure, self.row)) is None:
                 return self._in_process(args, kwargs)
@@ -105,8 +107,13 @@ class Router:
             if reason := scheduler.why_no_more():
                 return self._eager(self._never(reason), args, kwargs)
             snapshot = scheduler.snapshot(call, case, tensors)
+            if snapshot is not None:
+                self._hint_at_no_grad(tensors)
             if not self.settings.waits:
-                return self._eager(self.row, args, kwargs, snapshot)
+                result = self._eager(self.row, args, kwargs, snapshot)
+                if snapshot is not None:
+                    scheduler.watch_gradients(snapshot, result)
+                return result
             self._wait_for(snapshot)
             traces = self.table.traces
         return result
@@ -153,12 +160,22 @@ class Router:
     def _never(self, reason: str) -> Row:
         return ledger.uncompiled(self.row.name, reason, self.settings.strict)
 
-    def _why_no_fork(self, tensors: list[torch.Tensor]) -> str | None:
-        model: Any = getattr(self.function, "__self__", self.function)
-        trains = isinstance(model, torch.nn.Module) and model.training
-        weights = model.parameters() if trains else ()
-        if torch.is_grad_enabled() and any(t.requires_grad for t in (*tensors, *weights)):
-            return "it computes gradients; for inference, use torch.no_grad()"
+    def _hint_at_no_grad(self, tensors: list[torch.Tensor]) -> None:
+        model = getattr(self.function, "__self__", self.function)
+        if (
+            torch.is_grad_enabled()
+            and isinstance(model, torch.nn.Module)
+            and not model.training
+            and not any(tensor.requires_grad for tensor in tensors)
+            and any(weight.requires_grad for weight in model.parameters())
+        ):
+            message = f"{self.row.name} is in eval mode, yet it computes gradients"
+            warn_once(message, f"{message}; inference is faster under torch.no_grad()")
+
+    def _why_no_fork(self) -> str | None:
+        if modes.hooks_saved_tensors():
+            # A recomputation after the swap would save other tensors than the eager call did.
+            return "it is called under `checkpoint` or other hooks for saved tensors"
         if torch.cuda.is_initialized():
             return "a process that uses CUDA cannot fork"
         if any(self.arguments.get(name) for name in ("shapes_spec", "isolate_recompiles")):

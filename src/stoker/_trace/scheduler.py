@@ -124,6 +124,24 @@ class Scheduler:
             return None
         return snapshot
 
+    def watch_gradients(self, snapshot: Snapshot, result: Any) -> None:
+        """Compiled code has no double backward, so a call that gets one has to stay eager."""
+
+        def on_backward(_: object) -> None:
+            if torch.is_grad_enabled() and (scheduler := weakly()) is not None:
+                reason = "its gradients are differentiated again, which compiled code cannot do"
+                row = ledger.uncompiled(scheduler.row.name, reason, scheduler.settings.strict)
+                _remember(scheduler.refused, structure, row)
+                if pending := snapshot_ref():
+                    pending.cancel()
+
+        weakly, snapshot_ref = weakref.ref(self), weakref.ref(snapshot)
+        structure = snapshot.case.structure
+        if torch.is_grad_enabled():
+            for tensor in calls.describe((result,), {})[1]:
+                if tensor.grad_fn is not None:
+                    tensor.grad_fn.register_prehook(on_backward)
+
     def trace(self, snapshot: Snapshot) -> None:
         assert snapshot.child is not None
         case, name, strict = snapshot.case, self.row.name, self.settings.strict
@@ -133,9 +151,11 @@ class Scheduler:
         newer = [t.envelope for t in self.table.traces if id(t) not in snapshot.known]
         try:
             traced: Traced = snapshot.child.ask((snapshot.varying, self.table.history, newer))
-            if traced.envelope is not None:
+            if traced.envelope is not None and not snapshot.done:
                 self._take(traced.envelope, traced)
         except Exception as error:
+            if snapshot.done:
+                return
             log.info("stoker: tracing %s failed", name, exc_info=True)
             reason = describe(error).removeprefix("ChildProcessError: ")
             _remember(self.refused, case.structure, ledger.uncompiled(name, reason, strict))

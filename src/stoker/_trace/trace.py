@@ -24,8 +24,10 @@ from stoker._runtime import overlap
 from stoker._runtime.dispatch import Dispatcher
 from stoker._runtime.tasks import runner
 from stoker._settings import Settings
+from stoker._torch import modes
 from stoker._torch.guards import conditions, identity
-from stoker._trace.record import Declined, Envelope, Record
+from stoker._trace import gradients
+from stoker._trace.record import Declined, Envelope, Half, Record
 
 _MAX_TWINS = 4
 
@@ -59,7 +61,7 @@ class Trace:
 
     def start_build(self, function: Any, example: list[Any] | None) -> None:
         """Ask for the code of the call that was traced. `function` is None if it has gone."""
-        dispatcher, symbols = self._graph.dispatcher, self.record.symbols
+        dispatcher, symbols = self._graph.dispatcher, self.record.forward.symbols
         runner.give_way()
         variants = dispatcher.bind()
         runner.give_way()
@@ -73,17 +75,22 @@ class Trace:
         dispatcher.resolver.find(symbols, wait=False)
         if (symbols, None) not in dispatcher.resolver.downloads:
             dispatcher.resolver.checker.forget(symbols)
+        if self.record.backward is not None:
+            runner.give_way()
+            (backward := self._graph.backward).bind()
+            backward.resolver.find(self.record.backward.symbols, wait=False)
         runner.start()
 
     def _weights(self, function: Any) -> dict[int, Any] | None:
+        forward = self.record.forward
         scope = {"L": {"function": function}, "G": self._scope}
         try:
-            found = {place: eval(path, scope) for place, path in self.record.weights.items()}
+            found = {place: eval(path, scope) for place, path in forward.weights.items()}
         except (LookupError, AttributeError, NameError, SyntaxError, TypeError):
             # They come through the arguments, or have been taken away, so the next call will tell.
             return None
-        first = len(self._graph.dispatcher.graph.inputs) - len(self.record.literals)
-        found |= dict(enumerate(self.record.literals, first))
+        first = len(self._graph.dispatcher.graph.inputs) - len(forward.literals)
+        found |= dict(enumerate(forward.literals, first))
         return found if all(map(torch.is_tensor, found.values())) else None
 
     def _global(self, kind: str, value: Any) -> Any:
@@ -124,31 +131,47 @@ class _Guards:
 
 
 class _Graph:
-    """What the trace's bytecode calls: the little that AOTAutograd's wrapper does for inference."""
+    """What the trace's bytecode calls, in place of AOTAutograd's wrapper."""
 
     def __init__(self, record: Record, name: str, settings: Settings) -> None:
-        self.record, self.name, self.settings = record, name, settings
-        *assumed, self._traced = record.overlap
+        self.forward, self.plan, self.name = record.forward, record.backward, name
+        self.settings = settings if self.plan is None else settings.unfrozen()
+        *assumed, self._traced = self.forward.overlap
         self._signature = overlap.signature_reader(*assumed)  # type: ignore[arg-type]
-        self._written = sorted(record.overlap[1])
+        self._written = sorted(self.forward.overlap[1])
 
     @cached_property
     def dispatcher(self) -> Dispatcher:
-        graph = codec.unpack(self.record.graph, Graph, "graph")
-        literals = self.record.literals
-        return Dispatcher(self.name, graph, literals, self.settings, Uncompiled(graph.body))
+        return self._dispatcher(self.forward, self.name)
+
+    @cached_property
+    def backward(self) -> Dispatcher:
+        assert self.plan is not None
+        return self._dispatcher(self.plan, f"{self.name} (backward)")
+
+    def _dispatcher(self, half: Half, name: str) -> Dispatcher:
+        graph = codec.unpack(half.graph, Graph, "graph")
+        return Dispatcher(name, graph, half.literals, self.settings, Uncompiled(graph.body))
 
     def call(self, *args: Any) -> Sequence[Any]:
         if self._signature is not None and self._signature(args) != self._traced:
             raise Declined(None)
-        results = self.dispatcher.native(list(args))
+        if self.plan is None:
+            results = self.dispatcher.native(list(args))
+        elif modes.in_transform():
+            raise Declined(None)
+        else:
+            with torch.no_grad():
+                results = self.dispatcher.native(list(args))
         if results is None:
             raise Declined(self.dispatcher.resolver.row)
         if self._written:
             torch.autograd.graph.increment_version([args[place] for place in self._written])
-        if self.record.returned_inputs:
+        if self.plan is not None:
+            results = gradients.attach(self.plan, lambda: self.backward, args, results)
+        if self.forward.returned_inputs:
             results = list(results)
-            for place, source in self.record.returned_inputs.items():
+            for place, source in self.forward.returned_inputs.items():
                 results[place] = args[source]
         return results
 

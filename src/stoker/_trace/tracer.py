@@ -11,23 +11,17 @@ import marshal
 import pickle
 import sys
 import types
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import fx
 
 from stoker._errors import UnsupportedError, describe
-from stoker._fx.encode import addresses_storage, encode
-from stoker._graph import codec, model, ops
-from stoker._runtime import overlap
-from stoker._runtime.checks import examples
-from stoker._runtime.dispatch import symbol_reader
-from stoker._torch import aot, modes, symbols
-from stoker._torch.dynamo import calls, frames
+from stoker._torch import symbols
+from stoker._torch.dynamo import calls
 from stoker._torch.guards import assumptions, conditions, identity
 from stoker._torch.guards.reads import Reads
 from stoker._trace import frame
+from stoker._trace.backend import Backend
 from stoker._trace.record import Envelope, Global, Record, Traced, library_versions, source_digests
 
 
@@ -63,11 +57,11 @@ def _trace(
     dims = [(tensor, dim) for tensor in tensors for dim in range(tensor.dim())]
     marked = [dims[place] for place in varying] if dynamic is None else []
     given, reads = dict(zip(("function", "args", "kwargs"), call)), Reads()
-    backend = _Backend(reads)
+    backend = Backend(reads)
     output = calls.trace(frame.call, given, backend, reads, marked, history, dynamic)
     if hides_gpus and reads.about_gpus:
         raise UnsupportedError(f"it uses {reads.about_gpus}, and a forked process sees no GPU")
-    if not backend.fields:
+    if backend.forward is None:
         raise UnsupportedError("it has no tensor operations of its own")
     writer = output.guards
     writer.write(backend.conditions)
@@ -87,9 +81,11 @@ def _trace(
         bytecode_constants=tuple(map(_checked_constant, output.bytecode.co_consts)),
         globals=found,
         history=output.history,
-        **backend.fields,
+        forward=backend.forward,
+        backward=backend.backward,
     )
-    pickler = _Pickler(buffer := io.BytesIO(), record.literals)
+    literals = [*record.forward.literals, *(record.backward.literals if record.backward else ())]
+    pickler = _Pickler(buffer := io.BytesIO(), literals)
     try:
         pickler.dump(record)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -109,87 +105,6 @@ def _modules_of(entered: set[types.CodeType]) -> list[str]:
     found = (m for m in modules if vars(m).get("__file__") in files and identity.importable(m))
     names = {module.__name__ for module in found if not identity.is_fixed(module)}
     return sorted(name for name in names if name.partition(".")[0] != "stoker")
-
-
-class _Backend:
-    """Runs AOTAutograd, and keeps as data the little that its wrapper does for inference."""
-
-    __name__ = "stoker"
-
-    def __init__(self, reads: Reads) -> None:
-        self.reads = reads
-        self.example: list[Any] | None = None
-        self.fields: dict[str, Any] = {}
-        self.conditions: list[str] = []
-        self.has_sequences = False
-
-    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        assumptions.refuse_unguarded_code(module)
-        assumptions.assume_unpatched(module, self.reads)
-        self.reads.assume("switches('cpu')", what="torch's global settings")
-        self.reads.note_output("".join(getattr(part, "code", "") for part in module.modules()))
-        if frames.enters_autocast(module):
-            self.conditions = [
-                f"torch.get_autocast_dtype({device!r}) == {torch.get_autocast_dtype(device)}"
-                for device in ("cpu", "cuda")
-            ]
-
-        def training(*_: object) -> Any:
-            raise UnsupportedError("it computes gradients; for inference, use torch.no_grad()")
-
-        paths = frames.input_paths(module)
-
-        def inference(graph: fx.GraphModule, _: object) -> Any:
-            self._keep(graph, inputs)
-            self.fields["weights"] = {place: paths[place] for place in aot.weight_places()}
-            return module.forward
-
-        aot.run(module, inputs, training, inference=inference)
-        return module.forward
-
-    def _keep(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
-        facts = aot.facts()
-        assert facts is not None
-        graph, literals = encode(module, frozenset(facts.weights))
-        self.has_sequences = any(node.op in ops.OWN for node in graph.body.nodes)
-        written = set(model.mutated_inputs(graph))
-        tensors = [place for place, value in enumerate(inputs) if isinstance(value, torch.Tensor)]
-        views = set(facts.views.values())
-        lazy_bits = any(node.op in _LAZY_VIEWS for node in graph.body.nodes)
-        for refused, reason in (
-            (
-                not all(overlap.is_plain(inputs[place]) for place in tensors),
-                "takes tensor subclasses",
-            ),
-            (aot.is_mistraced(module), aot.MISTRACED.removeprefix("it ")),
-            (facts.has_effects, "has operators with side effects"),
-            (len(graph.inputs) - len(literals) != len(inputs), "writes to inputs that overlap"),
-            (facts.reshapes_inputs, "changes an input's shape or gradient"),
-            (facts.changes_grad_mode, "changes the grad mode"),
-            (
-                views & written or (views and lazy_bits),
-                "returns a view of an input that it changes",
-            ),
-            (len(graph.outputs) != facts.outputs, "returns tensor subclasses"),
-        ):
-            if refused:
-                raise UnsupportedError(f"it {reason}")
-        assumed = (tensors, written, addresses_storage(module))
-        signature = overlap.signature_reader(*assumed)
-        values = [symbols.hint(v) if isinstance(v, torch.SymInt) else v for v in inputs]
-        if examples.runs_unnoticed(graph):
-            with modes.for_real():
-                self.example = examples.detached(graph, [*values, *literals])
-        self.fields = {
-            "graph": codec.pack(graph),
-            "literals": literals,
-            "symbols": symbol_reader(graph)(values),
-            "returned_inputs": facts.returned,
-            "overlap": (*assumed, signature and signature(inputs)),
-        }
-
-
-_LAZY_VIEWS = ("aten._conj.default", "aten._neg_view.default")
 
 
 def _checked_constant(value: Any) -> Any:
