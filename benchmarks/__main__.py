@@ -185,7 +185,7 @@ def swap(lab: Lab, options: argparse.Namespace) -> None:
                         "eager alone": lab.probe("lifetime.swap", name, "eager", threads),
                         "checked in the background": arriving,
                         "first call, with a verdict": known,
-                        "first call, which is the check": stored,
+                        "stored, without a verdict": stored,
                     }
                 )
             cells = {label: spread(runs, label) for label in runs[0]}

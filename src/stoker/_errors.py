@@ -24,6 +24,14 @@ class UnsupportedError(StokerError):
     """A valid program that stoker cannot compile."""
 
 
+class GraphBreakError(UnsupportedError):
+    """Dynamo cannot follow a function to its end. `files` are the sources on the stack there."""
+
+    def __init__(self, reason: str, files: set[str]) -> None:
+        super().__init__(reason)
+        self.files = files
+
+
 class BuildError(StokerError):
     """The server refused a job, or the job failed. Asking again would not help."""
 

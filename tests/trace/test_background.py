@@ -177,6 +177,23 @@ def test_bad_arguments_raise_at_once():
     assert stoker.compile(torch.sin, disable=True) is torch.sin
 
 
+class SetsItselfUp(nn.Module):
+    scale = None
+
+    def forward(self, x):
+        if self.scale is None:
+            self.scale = 3
+        return x * self.scale
+
+
+def test_wait_covers_a_model_that_its_first_call_changes():
+    run, x = stoker.compile(SetsItselfUp()), torch.randn(3)
+    run(x)
+    assert stoker.wait(200)
+    with only_native_calls():
+        torch.testing.assert_close(run(x), x * 3)
+
+
 def branching(x):
     return x.sin() if x.sum() > 0 else x.cos()
 

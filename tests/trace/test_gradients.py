@@ -126,6 +126,14 @@ def test_sizes_that_vary():
     assert stoker.stats().traces == 2
 
 
+def test_both_halves_are_native_after_a_wait():
+    run, x = stoker.compile(torch.tanh), torch.randn(7, requires_grad=True)
+    run(x).sum().backward()
+    assert stoker.wait(200)
+    with only_native_calls():
+        torch.testing.assert_close(torch.autograd.grad(run(x).sum(), x)[0], x.grad)
+
+
 def penalty(run):
     x = torch.arange(3.0, requires_grad=True)
     (slope,) = torch.autograd.grad(run(x).sum(), x, create_graph=True)

@@ -1,6 +1,7 @@
 """A rough description of a call, which tells whether a trace that is under way will serve it."""
 
 import types
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from stoker._torch import modes
 from stoker._torch.guards import identity
 
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 _MAX_DEPTH = 6
 _MAX_VALUES = 4096
 _MAX_ITEMS = 256
@@ -68,33 +70,43 @@ def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Case, list[
 
 
 def state_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    """A hash of what the call may read beside its arguments: the attributes of its modules and
-    objects, and the closures and globals of its functions and `forward` methods."""
+    """A hash of what the call may read beside its arguments."""
     state: list[object] = []
+    for value in reached(function, args, kwargs):
+        kind = type(value)
+        if kind in _ATOMS:
+            # Python hashes -1 as it does -2.
+            state.append(value if value != -1 else "-1")
+        elif kind in _TENSORS:
+            state += (value.dtype, value.requires_grad, value.dim())
+        elif kind is types.CodeType:
+            state.append(id(value))
+        else:
+            state.append(0 if kind in _CONTAINERS and not value else kind)
+    return hash(tuple(state))
+
+
+def reached(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+    """The function and its callable arguments, the attributes of their modules and objects, and the
+    code, closures and globals of their functions and `forward` methods."""
     seen: set[int] = set()
-    unvisited = [(function, 0), *((a, 0) for a in (*args, *kwargs.values()) if callable(a))]
+    roots = [function, *filter(callable, (*args, *kwargs.values()))]
+    yield from roots
+    unvisited = [(root, 0) for root in roots]
     while unvisited:
         holder, depth = unvisited.pop()
         if id(holder) in seen:
             continue
         seen.add(id(holder))
         for value in _parts(holder):
+            yield value
             kind = type(value)
-            if kind in _ATOMS:
-                # Python hashes -1 as it does -2.
-                state.append(value if value != -1 else "-1")
-            elif kind in _TENSORS:
-                state += (value.dtype, value.requires_grad, value.dim())
-            elif issubclass(kind, torch.nn.Module):
-                state.append(kind)
+            if kind in _ATOMS or kind in _TENSORS or (kind in _CONTAINERS and not value):
+                continue
+            if issubclass(kind, torch.nn.Module):
                 unvisited.append((value, 0))
-            elif kind in _CONTAINERS and not value:
-                state.append(0)
-            else:
-                state.append(kind)
-                if depth < _MAX_DEPTH // 2:
-                    unvisited.append((value, depth + 1))
-    return hash(tuple(state))
+            elif depth < _MAX_DEPTH // 2:
+                unvisited.append((value, depth + 1))
 
 
 _CONTAINERS = frozenset(map(type, vars(torch.nn.Module()).values())) - _ATOMS
@@ -111,7 +123,7 @@ def _parts(holder: Any) -> list[Any]:
     if kind is types.MethodType:
         return [holder.__self__, holder.__func__]
     if kind is types.FunctionType:
-        return [id(holder.__code__), *([] if identity.is_fixed(holder) else _reach(holder))]
+        return [holder.__code__, *([] if identity.is_fixed(holder) else _reach(holder))]
     if issubclass(kind, torch.nn.Module):
         return [*vars(holder).values(), kind.forward]
     # Libraries' own objects, such as loggers, queues and locks, change without meaning anything.

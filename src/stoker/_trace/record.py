@@ -1,6 +1,7 @@
 """A trace as it is saved: guards, Dynamo's bytecode and the graph, with no user's tensor."""
 
 import sys
+import types
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, Literal
 
 from stoker._protocol.key import digest
 from stoker._runtime.ledger import Row
+from stoker._torch.guards import identity
 
 # Raise this when a record, or anything that it pickles, changes. Older ones are then ignored.
 VERSION = 3
@@ -92,6 +94,17 @@ class Envelope:
         return same and library_versions(self.modules) == self.versions
 
 
+@dataclass(frozen=True)
+class Break:
+    """Why a function has no trace as a whole."""
+
+    reason: str
+    # Whether it reaches any module that is worth compiling.
+    has_modules: bool
+    # The digest of each source file on the stack at the break, by its module.
+    sources: dict[str, str]
+
+
 @dataclass
 class Traced:
     """What the tracing child answers. With neither a trace nor a refusal, none was needed."""
@@ -105,6 +118,8 @@ class Traced:
     # Why Dynamo has to run in the caller's process, and the traceback if that is a fault.
     refusal: str | None = None
     traceback: str | None = None
+    # Set in place of a refusal where the function is to run as Python.
+    broken: Break | None = None
 
 
 class Declined(Exception):
@@ -113,6 +128,14 @@ class Declined(Exception):
 
     def __init__(self, row: Row | None) -> None:
         self.row = row
+
+
+def modules_in(files: set[str]) -> list[str]:
+    """Versions stand for the sources of Python, torch and stoker."""
+    modules = [m for m in sys.modules.copy().values() if isinstance(m, types.ModuleType)]
+    found = (m for m in modules if vars(m).get("__file__") in files and identity.importable(m))
+    names = {module.__name__ for module in found if not identity.is_fixed(module)}
+    return sorted(name for name in names if name.partition(".")[0] != "stoker")
 
 
 def library_versions(modules: list[str]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -13,36 +14,52 @@ from stoker._runtime import ledger
 from stoker._runtime.ledger import Row
 from stoker._runtime.tasks import runner
 from stoker._settings import Settings
-from stoker._torch import entry, modes, modules
+from stoker._torch import entry, modes, module_calls, modules
 from stoker._trace import calls, saved
-from stoker._trace.record import Declined
+from stoker._trace.descent import Descent
+from stoker._trace.record import Break, Declined
 from stoker._trace.scheduler import MAX_CHILDREN, Scheduler, Snapshot, snapshots
 from stoker._trace.table import Table
 
 if TYPE_CHECKING:
     from stoker._trace.trace import Trace
 
-_eager = threading.local()
+_eager, _thread = threading.local(), module_calls.thread
 # What `_by_trace` gives when no trace holds.
 _MISS: Any = object()
 
 
 class Router:
     def __init__(
-        self, function: Callable[..., Any], arguments: dict[str, Any], settings: Settings
+        self,
+        function: Callable[..., Any],
+        arguments: dict[str, Any],
+        settings: Settings,
+        inner: tuple[Descent, str] | None = None,
     ) -> None:
+        """`inner` has the descent that calls modules through it, and how those are built."""
         owner = getattr(function, "__self__", function)
         named = hasattr(function, "__qualname__") and not isinstance(owner, torch.nn.Module)
         name = function.__qualname__ if named else type(owner).__qualname__
-        identity = (getattr(function, "__module__", None), name, named, arguments.get("dynamic"))
+        place = inner[1] if inner else getattr(function, "__module__", None)
+        identity = (place, name, named, arguments.get("dynamic"))
+        # Only the outermost router owns the descent, so that no cycle keeps code in memory.
+        self.descent: Descent = (
+            weakref.proxy(inner[0])
+            if inner
+            else Descent(functools.partial(_inner_router, arguments, settings))
+        )
         self.function, self.arguments, self.settings = function, arguments, settings
         # It stands for the traces that are still to come. Each graph has a row of its own.
         self.row = Row(arguments.get("name") or name.rpartition("<locals>.")[2])
         self.table = Table(self.row, saved.folder(settings.home, repr(identity)), settings)
-        self.scheduler = Scheduler(self.table, function, arguments)
+        self.scheduler = Scheduler(self.table, function, arguments, inner is not None)
         ledger.observe(self.table, self.row)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _thread.route is not None:
+            # The modules within this function are part of its trace.
+            return module_calls.run(None, self.call, (args, kwargs), {})
         if stance := entry.unusual():
             if stance in entry.EAGER:
                 return self._excused(entry.EAGER[stance], args, kwargs)
@@ -93,6 +110,8 @@ class Router:
             if inside or torch.compiler.is_compiling():
                 # The caller is being traced, or is about to be, with this function in it.
                 return self.function(*args, **kwargs)
+            if (found := scheduler.known_break(call)) and not self._why_no_fork():
+                return self._as_python(found, args, kwargs)
             case, tensors = calls.describe(args, kwargs)
             if case.structure not in scheduler.refused and (reason := self._why_no_fork()):
                 scheduler.take_in_process(case, reason)
@@ -112,7 +131,7 @@ class Router:
             if not self.settings.waits:
                 result = self._eager(self.row, args, kwargs, snapshot)
                 if snapshot is not None:
-                    scheduler.watch_gradients(snapshot, result)
+                    scheduler.after_call(snapshot, call, result)
                 return result
             self._wait_for(snapshot)
             traces = self.table.traces
@@ -141,6 +160,13 @@ class Router:
             if snapshot is not None:
                 snapshot.held = False
             runner.start()
+
+    def _as_python(self, found: Break, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not found.has_modules:
+            return self._excused(found.reason, args, kwargs)
+        self.row.reasons.pop("break", None)
+        self.row.note = f"it runs as Python, around the compiled modules it calls: {found.reason}"
+        return self.descent.run(self.function, args, kwargs)
 
     def _wait_for(self, snapshot: Snapshot | None) -> None:
         if snapshot is not None:
@@ -201,3 +227,14 @@ class Router:
         if arguments.get("options") and (mode := arguments.pop("mode", None)):
             arguments["options"] = {**arguments["options"], "mode": mode}
         return torch.compile(self.function, **arguments)
+
+
+def _inner_router(
+    arguments: dict[str, Any],
+    settings: Settings,
+    descent: Descent,
+    module: torch.nn.Module,
+    build: str,
+) -> Router:
+    named = {**arguments, "name": type(module).__qualname__.rpartition("<locals>.")[2]}
+    return Router(module_calls.plain_call(module), named, settings, (descent, build))

@@ -24,10 +24,10 @@ def folder(home: Path, identity: str) -> Path:
     return home / "traces" / hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def paths(place: Path) -> list[Path]:
+def paths(place: Path, suffix: str = ".trace") -> list[Path]:
     """The most recently used first."""
     try:
-        return sorted(place.glob("*.trace"), key=lambda path: -path.stat().st_mtime)
+        return sorted(place.glob(f"*{suffix}"), key=lambda path: -path.stat().st_mtime)
     except OSError:
         return []
 
@@ -50,10 +50,15 @@ def read(path: Path) -> Envelope:
 
 def write(place: Path, envelope: Envelope, settings: Settings) -> None:
     data = pickle.dumps(envelope)
+    put(place / _name(data), data, settings)
+
+
+def put(file: Path, data: bytes, settings: Settings) -> None:
+    place = file.parent
     for each in (place.parent.parent, place.parent, place):
         each.mkdir(mode=0o755, parents=True, exist_ok=True)
-    write_atomically(place / _name(data), data)
-    for path in paths(place)[MAX_FILES:]:
+    write_atomically(file, data)
+    for path in paths(place, file.suffix)[MAX_FILES:]:
         path.unlink(missing_ok=True)
     # Imported late, so that a first call does not pay for it.
     from stoker._store import Store

@@ -1,5 +1,6 @@
 """Which calls are traced: each gets a forked snapshot, and one child traces at a time."""
 
+import contextlib
 import functools
 import traceback
 import weakref
@@ -8,18 +9,17 @@ from typing import Any
 
 import torch
 
-from stoker._errors import UnsupportedError, describe
+from stoker._errors import GraphBreakError, UnsupportedError, describe
 from stoker._log import count, failed, log, warn_once
 from stoker._runtime import ledger
 from stoker._runtime.children import Child
 from stoker._runtime.tasks import Task, runner
 from stoker._torch import cuda
-from stoker._trace import calls, saved
-from stoker._trace.calls import Case
-from stoker._trace.record import Envelope, Traced
+from stoker._trace import breaks, calls, saved
+from stoker._trace.calls import Call, Case
+from stoker._trace.record import Break, Envelope, Traced
 from stoker._trace.table import Table
 
-Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 # A waiting child costs only the pages that its parent has changed since the fork.
 MAX_CHILDREN = 6
 # torch.compile's limit of 8 is used up by four ordinary requests to `generate`.
@@ -34,20 +34,24 @@ _WATCHED_CALLS = 1024
 class Snapshot(Task):
     """A child that holds a copy of one call. It is held until that call has returned."""
 
-    def __init__(self, scheduler: "Scheduler", case: Case, state: int) -> None:
+    def __init__(self, scheduler: "Scheduler", case: Case, state: int, module: object) -> None:
         super().__init__("trace", scheduler.row, functools.partial(scheduler.trace, self))
         self.case, self.state, self.held = case, state, True
+        self.grad, self.module = torch.is_grad_enabled(), _weakly(module)
         self.child: Child | None = None
         # Whether only its state tells it from another snapshot.
         self.for_state = False
+        # Whether no call has come for it yet, so that a failure means nothing.
+        self.ahead = False
         self.known = {id(trace) for trace in scheduler.table.traces}
         # The sizes that it is being traced with as symbols. None until it starts.
         self.varying: frozenset[int] | None = None
 
     def cancel(self) -> None:
+        # First, so that a thread which waits for the child does not take its end for a crash.
+        runner.cancel(self)
         if self.child is not None:
             self.child.end()
-        runner.cancel(self)
 
     def after_fork(self) -> None:
         if self.child is not None:
@@ -60,16 +64,20 @@ def snapshots() -> list[Snapshot]:
 
 
 class Scheduler:
-    def __init__(self, table: Table, function: Any, arguments: dict[str, Any]) -> None:
+    def __init__(self, table: Table, function: Any, arguments: dict[str, Any], inner: bool) -> None:
+        """An `inner` function is the call of a module, which is its first argument."""
+        self.inner, self.fullgraph = inner, arguments.get("fullgraph")
         self.table, self.row, self.settings = table, table.row, table.settings
         self.dynamic, self.limit = arguments.get("dynamic"), arguments.get("recompile_limit")
         self._function = _weakly(function)
-        self._made = 0
+        self._made, self._looked_ahead = 0, False
         # For each structure of arguments: its first case, and the sizes that have varied since.
         self._seen: dict[int, tuple[Case, frozenset[int]]] = {}
         # Structures that no child can trace, each with the row that counts its eager calls, or
         # with None if Dynamo traces it in the caller's process.
         self.refused: dict[int, ledger.Row | None] = {}
+        # By the grad mode, why the function runs as Python. None if no reason was saved.
+        self._breaks: dict[bool, Break | None] = {}
         # The kinds and states of calls that found no room, and how long to look out for them.
         self._passed_over: set[tuple[int, int]] = set()
         self.watching = 0
@@ -83,6 +91,11 @@ class Scheduler:
             f"it was traced {limit} times, so new cases run eagerly. Pass a higher"
             " recompile_limit, or keep values that change in tensors"
         )
+
+    def known_break(self, call: Call) -> Break | None:
+        if (grad := torch.is_grad_enabled()) not in self._breaks and not self.fullgraph:
+            self._breaks.setdefault(grad, breaks.read(self.table.folder, call))
+        return self._breaks.get(grad)
 
     def take_in_process(self, case: Case, reason: str) -> None:
         _remember(self.refused, case.structure, None)
@@ -107,12 +120,12 @@ class Scheduler:
         for other in alike:
             sized = other.varying is None or other.case.differences(case) <= other.varying
             if sized and (other.case.numbers == case.numbers or len(alike) >= _MAX_NUMBERS):
-                other.urgency += 1
+                other.urgency, other.ahead = other.urgency + 1, False
                 return None
         self._note_room(case.kind, state, found=len(waiting) < MAX_CHILDREN)
         if len(waiting) >= MAX_CHILDREN:
             return None
-        runner.add(snapshot := Snapshot(self, case, state))
+        runner.add(snapshot := Snapshot(self, case, state, self.inner and call[1][0]))
         snapshot.for_state = bool(own) and not alike
         try:
             snapshot.child = Child(functools.partial(self._in_child, call, tensors))
@@ -124,7 +137,21 @@ class Scheduler:
             return None
         return snapshot
 
-    def watch_gradients(self, snapshot: Snapshot, result: Any) -> None:
+    def after_call(self, snapshot: Snapshot, call: Call, result: Any) -> None:
+        """A first call often changes its model, and the same call then needs another trace."""
+        taken = [snapshot]
+        first = not (self._made or self._looked_ahead or snapshot.done)
+        if first and calls.state_of(*call) != snapshot.state:
+            case, tensors = calls.describe(*call[1:])
+            self._looked_ahead = True
+            if case == snapshot.case and (again := self.snapshot(call, case, tensors)):
+                again.ahead, again.held = True, False
+                taken.append(again)
+                runner.start()
+        for each in taken:
+            self._watch_gradients(each, result)
+
+    def _watch_gradients(self, snapshot: Snapshot, result: Any) -> None:
         """Compiled code has no double backward, so a call that gets one has to stay eager."""
 
         def on_backward(_: object) -> None:
@@ -152,30 +179,44 @@ class Scheduler:
         try:
             traced: Traced = snapshot.child.ask((snapshot.varying, self.table.history, newer))
             if traced.envelope is not None and not snapshot.done:
-                self._take(traced.envelope, traced)
+                self._take(traced.envelope, traced, snapshot.module())
         except Exception as error:
-            if snapshot.done:
+            if snapshot.done or snapshot.ahead:
                 return
             log.info("stoker: tracing %s failed", name, exc_info=True)
             reason = describe(error).removeprefix("ChildProcessError: ")
             _remember(self.refused, case.structure, ledger.uncompiled(name, reason, strict))
             return
+        if snapshot.ahead or snapshot.done:
+            return
         if traced.traceback:
             count("failures")
             log.info("stoker: tracing %s failed\n%s", name, traced.traceback)
-        if traced.refusal:
+        if traced.broken:
+            self._take_break(snapshot, traced.broken)
+        elif traced.refusal:
             self.take_in_process(case, traced.refusal)
         elif traced.envelope is None and snapshot.for_state:
             self._noisy = True
             self._passed_over = {(kind, 0) for kind, _ in self._passed_over.copy()}
             self._note_room(case.kind, 0, found=True)
 
-    def _take(self, envelope: Envelope, traced: Traced) -> None:
+    def _take_break(self, snapshot: Snapshot, found: Break) -> None:
+        self._breaks[snapshot.grad] = found
+        if found.has_modules:
+            self.row.reasons["break"] = f"its modules are traced at its next call: {found.reason}"
+        for other in snapshots():
+            if other.subject is self.row and other.grad == snapshot.grad and other is not snapshot:
+                other.cancel()
+        self._passed_over.clear()
+        self._note_room(0, 0, found=True)
+
+    def _take(self, envelope: Envelope, traced: Traced, module: object) -> None:
         count("traces")
         self._made += 1
         trace = self.table.open(envelope)
         runner.give_way()
-        trace.start_build(self._function(), traced.example)
+        trace.start_build(self._function(), module, traced.example)
         self.table.history = trace.record.history
         self.table.put_first(trace)
         self.watching = _WATCHED_CALLS * bool(self._passed_over)
@@ -217,7 +258,7 @@ class Scheduler:
             if not self.table.open(traced.envelope).holds(*call):
                 raise UnsupportedError("its guards do not hold for the call that was traced")
         except UnsupportedError as error:
-            return Traced(refusal=describe(error))
+            return self._refusal(call, error)
         except MemoryError:
             raise
         except Exception as error:
@@ -232,6 +273,17 @@ class Scheduler:
         except OSError as error:
             traced.unsaved = error.strerror
         return traced
+
+    def _refusal(self, call: Call, error: UnsupportedError) -> Traced:
+        reason = describe(error)
+        files = error.files if isinstance(error, GraphBreakError) else set()
+        may_descend = self.inner or (isinstance(error, GraphBreakError) and not self.fullgraph)
+        if not (found := may_descend and breaks.judge(call, self.inner, reason, files)):
+            return Traced(refusal=reason)
+        # The next process then finds the break for itself.
+        with contextlib.suppress(OSError):
+            breaks.write(self.table.folder, call, found, self.settings)
+        return Traced(broken=found)
 
 
 def _weakly(function: Any) -> Callable[[], Any]:

@@ -59,13 +59,14 @@ class Trace:
             return True
         return False
 
-    def start_build(self, function: Any, example: list[Any] | None) -> None:
-        """Ask for the code of the call that was traced. `function` is None if it has gone."""
+    def start_build(self, function: Any, module: object, example: list[Any] | None) -> None:
+        """Ask for the code of the call that was traced. `module` is its first argument, if the
+        function is the call of a module. Either is None if it has gone."""
         dispatcher, symbols = self._graph.dispatcher, self.record.forward.symbols
         runner.give_way()
         variants = dispatcher.bind()
         runner.give_way()
-        if (weights := self._weights(function)) is not None:
+        if (weights := self._weights(function, module)) is not None:
             if dispatcher.settings.freezes:
                 variants.offer(weights)
             if example is not None:
@@ -81,9 +82,12 @@ class Trace:
             backward.resolver.find(self.record.backward.symbols, wait=False)
         runner.start()
 
-    def _weights(self, function: Any) -> dict[int, Any] | None:
+    def _weights(self, function: Any, module: object) -> dict[int, Any] | None:
         forward = self.record.forward
-        scope = {"L": {"function": function}, "G": self._scope}
+        scope = {
+            "L": {"function": function, "args": (module,) if module is not None else ()},
+            "G": self._scope,
+        }
         try:
             found = {place: eval(path, scope) for place, path in forward.weights.items()}
         except (LookupError, AttributeError, NameError, SyntaxError, TypeError):

@@ -22,7 +22,15 @@ from stoker._torch.guards import assumptions, conditions, identity
 from stoker._torch.guards.reads import Reads
 from stoker._trace import frame
 from stoker._trace.backend import Backend
-from stoker._trace.record import Envelope, Global, Record, Traced, library_versions, source_digests
+from stoker._trace.record import (
+    Envelope,
+    Global,
+    Record,
+    Traced,
+    library_versions,
+    modules_in,
+    source_digests,
+)
 
 
 def trace(
@@ -91,20 +99,11 @@ def _trace(
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise UnsupportedError(f"a guarded value cannot be saved: {describe(error)}") from None
     named = {name for kind, name in found.values() if kind == "module"}
-    sources = source_digests(_modules_of(writer.traced_code))
+    sources = source_digests(modules_in({code.co_filename for code in writer.traced_code}))
     needed = writer.modules | pickler.modules | named | sources.keys()
     modules = sorted(name for name in needed if name.partition(".")[0] != "stoker")
     envelope = Envelope(modules, library_versions(modules), sources, buffer.getvalue())
     return Traced(envelope, reads.local, example=backend.example), backend.has_sequences
-
-
-def _modules_of(entered: set[types.CodeType]) -> list[str]:
-    """Versions stand for the sources of Python, torch and stoker."""
-    files = {code.co_filename for code in entered}
-    modules = [m for m in sys.modules.copy().values() if isinstance(m, types.ModuleType)]
-    found = (m for m in modules if vars(m).get("__file__") in files and identity.importable(m))
-    names = {module.__name__ for module in found if not identity.is_fixed(module)}
-    return sorted(name for name in names if name.partition(".")[0] != "stoker")
 
 
 def _checked_constant(value: Any) -> Any:

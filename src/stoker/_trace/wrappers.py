@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from stoker._settings import Settings
 from stoker._torch import modules
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def wrap(model: Any, arguments: dict[str, Any]) -> Any:
@@ -93,6 +95,30 @@ class Compiled:
         return self._function
 
 
+def _own_methods(kind: type) -> dict[str, types.FunctionType]:
+    """The public methods that the class adds to `nn.Module`'s."""
+    members = {name: found for base in reversed(kind.__mro__) for name, found in vars(base).items()}
+    return {
+        name: found
+        for name, found in members.items()
+        if type(found) is types.FunctionType
+        and not (name.startswith("_") or hasattr(torch.nn.Module, name))
+        and not found.__code__.co_flags & _SUSPENDS
+    }
+
+
+def _descending(method: types.FunctionType) -> Callable[..., Any]:
+    """A method may go straight to submodules, past the model's own call."""
+
+    @functools.wraps(method)
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_dynamo_compiling() or isinstance(router := self._stoker_call._router, _Eager):
+            return method(self, *args, **kwargs)
+        return router.descent.run(method, (self, *args), kwargs)
+
+    return run
+
+
 def _wrap_module(model: torch.nn.Module, arguments: dict[str, Any]) -> torch.nn.Module:
     """An instance of a subclass that shares the model's `__dict__`. So attributes, `state_dict`
     keys and `isinstance` are unchanged, and methods such as `generate` reach the compiled call."""
@@ -118,6 +144,7 @@ def _wrap_module(model: torch.nn.Module, arguments: dict[str, Any]) -> torch.nn.
         return other
 
     def members(namespace: dict[str, Any]) -> None:
+        namespace.update({name: _descending(found) for name, found in _own_methods(kind).items()})
         namespace.update(
             __module__=kind.__module__,
             __qualname__=kind.__qualname__,

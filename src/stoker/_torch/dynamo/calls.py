@@ -15,7 +15,8 @@ from torch._dynamo.variables.torch_function import torch_function_mode_stack_sta
 from torch._guards import CompileContext, compile_context
 from torch.fx.experimental import _config as shapes_config
 
-from stoker._errors import UnsupportedError
+from stoker._errors import GraphBreakError
+from stoker._torch import module_calls
 from stoker._torch.guards.lookups import Lookups
 from stoker._torch.guards.reads import Reads
 from stoker._torch.guards.recording import Recording
@@ -57,6 +58,7 @@ def trace(
     for tensor, dim in varying:
         torch._dynamo.maybe_mark_dynamic(tensor, dim)
     shapes_config.use_duck_shape = False
+    module_calls.remove_gate()
     lookups, recording = Lookups(), Recording()
     with (
         torch._dynamo.config.patch(_CONFIG),
@@ -92,4 +94,5 @@ def _compile(function: Any, arguments: dict[str, Any], backend: Callable[..., An
         raise error.inner_exception from None
     except (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError) as error:
         cause = str(error).strip().partition("\n")[0]
-        raise UnsupportedError(f"it has a graph break ({cause})") from None
+        files = {frame.filename for frame in getattr(error, "real_stack", None) or ()}
+        raise GraphBreakError(f"it has a graph break ({cause})", files) from None

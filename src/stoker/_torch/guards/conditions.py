@@ -18,6 +18,7 @@ import torch
 from stoker._torch import switches
 from stoker._torch.guards import identity
 from stoker._torch.guards.identity import fingerprint
+from stoker._torch.module_calls import ungated
 
 _C: Any = torch._C
 _guards = _C._dynamo.guards
@@ -185,6 +186,7 @@ def member(holder: Any, name: str) -> Any:
         return getattr(holder, name, ABSENT)
     bases = (*holder.__mro__, *type(holder).__mro__)
     found = next((vars(base)[name] for base in bases if name in vars(base)), ABSENT)
+    found = ungated(found)
     if type(found) is types.FunctionType and identity.is_fixed(found):
         # Importing Dynamo swaps some of torch's methods for others of its own.
         return found if name not in ("__init__", "__setstate__") else "torch's"
@@ -226,6 +228,7 @@ NAMESPACE: dict[str, Any] = {
     "fingerprint": fingerprint,
     "member": member,
     "outline": outline,
+    "ungated": ungated,
     "behaviour": behaviour,
     "torch_members": torch_members,
     "switches": switches.read,

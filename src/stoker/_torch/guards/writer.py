@@ -18,6 +18,7 @@ import torch
 from stoker._errors import UnsupportedError
 from stoker._torch.guards import conditions, identity, lookups
 from stoker._torch.guards.recording import Recording, Value
+from stoker._torch.modules import COMPILED_CALL
 
 _C: Any = torch._C
 # In these, {0} is the parent's value and {1} is the accessor's key.
@@ -209,6 +210,8 @@ class Writer:
                 form = "dict.__getitem__({0}, {1})"
             if hasattr(holder, "__missing__"):
                 self._require(f"dict.__contains__({parent.variable}, {self.constant(key)})")
+        if type(key) is str and key == COMPILED_CALL:
+            form = f"ungated({form})"
         if value.accessor == "getattr_manager" and str(key).isidentifier():
             with contextlib.suppress(SyntaxError):
                 compile(f"_.{key}", "", "eval")
