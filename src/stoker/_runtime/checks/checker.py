@@ -1,7 +1,7 @@
 """When a graph's variants are checked, and what follows from the verdict.
 
-A call that finds no code, or loads unchecked code, leaves an example, on which the code is checked in
-the background. Where that cannot be done or fails, the variant's next call runs both ways.
+A call that finds no code, or loads unchecked code, leaves an example, on which the code is checked
+in the background. Where that cannot be done or fails, the variant's next call runs both ways.
 """
 
 import functools
