@@ -18,7 +18,8 @@ from benchmarks.probes import clock, compiler, interleaved, main, until_native
 @torch.no_grad()
 def swap(name: str, contender: str, threads: int) -> float:
     """The slowest of back-to-back calls from the code's arrival on, over the median eager call.
-    For the contender `eager` it is the slowest of 30 more calls: the noise of the machine."""
+    If the local store has the code but no verdict, the first call is also the check. For the
+    contender `eager` it is the slowest of 30 more calls, which shows the machine's noise."""
     torch.set_num_threads(threads)
     workload = models.load(name)
 
@@ -32,7 +33,7 @@ def swap(name: str, contender: str, threads: int) -> float:
     if contender == "eager":
         return max(seconds(call) for _ in range(30)) / statistics.median(eager)
     first = seconds(call)
-    if stoker.stats().local_hits:
+    if stoker.stats().native_calls:
         times.append(first)
     while (stats := stoker.stats()).native_calls < 5:
         assert not stats.failures and not stats.builds, stats

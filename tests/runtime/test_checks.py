@@ -145,18 +145,6 @@ def test_no_call_pays_for_the_check_and_later_processes_make_none(compile, monke
     assert len(threads) == 1 and threads[0] is not threading.main_thread()
 
 
-@pytest.mark.parametrize("compile", [backend, stoker.compile])
-def test_stored_code_without_a_verdict_is_checked_in_the_background(compile, home):
-    assert_right(compile(right, options={"policy": "sync", "verify": False}))
-    forget()
-    run = compile(right)
-    assert_right(run)
-    assert (stoker.stats().local_hits, stoker.stats().native_calls) == (1, 0)
-    assert stoker.wait(200) and len(list(home.glob("checks/*"))) == 1
-    with only_native_calls():
-        assert_right(run)
-
-
 def test_weights_that_change_under_the_check_are_no_difference():
     net, x, run_both = torch.nn.Linear(8, 8).requires_grad_(False), torch.randn(2, 8), trials.run
 

@@ -98,7 +98,6 @@ class Dispatcher:
 
     def _route(self, variants: Variants, symbols: Symbols, args: list[Any]) -> Sequence[Any] | None:
         """The first call of these sizes since the table was swapped, and any without code."""
-        had_none = variants.table.serving(symbols) is None
         self.resolver.find(symbols, wait=self.settings.policy == "sync")
         table, checker = variants.table, self.resolver.checker
         loaded = table.serving(symbols)
@@ -109,8 +108,6 @@ class Dispatcher:
                 checker.expect(symbols, args)
             return None
         if loaded.held or symbols in loaded.slow:
-            return None
-        if loaded.trials and had_none and checker.postpones(loaded, symbols, args):
             return None
         runner.start()
         if loaded.trials:

@@ -1,7 +1,7 @@
 """When a graph's variants are checked, and what follows from the verdict.
 
-A call that finds no code, or loads unchecked code, leaves an example, on which the code is checked
-in the background. Where that cannot be done or fails, the variant's next call runs both ways.
+A call that finds no code leaves an example, on which the code is checked in the background when it
+comes. Where there is no example, the variant's first call runs both ways.
 """
 
 import functools
@@ -59,22 +59,10 @@ class Checker:
         elif example and expr.hold(loaded.variant.guards, example.symbols):
             self._example = None
             self.variants.add(replace(loaded, trials=CALLS, held=True))
-            self._queue(loaded, example)
+            work = functools.partial(self._check_example, loaded, example)
+            runner.add(Task(COMPUTE, self.variants.row, work))
         else:
             self.variants.add(replace(loaded, trials=0 if verify is False else CALLS))
-
-    def postpones(self, loaded: Loaded, symbols: Symbols, args: Sequence[Any]) -> bool:
-        """Whether a call that has just loaded unchecked code is left to run uncompiled, as its
-        example. Loading and running both ways would be too much for one call."""
-        if self.settings.policy != "async" or not self._in_background:
-            return False
-        self.variants.change(loaded.variant, held=True)
-        self._queue(loaded, Example(self.graph, symbols, args))
-        return True
-
-    def _queue(self, loaded: Loaded, example: Example) -> None:
-        work = functools.partial(self._check_example, loaded, example)
-        runner.add(Task(COMPUTE, self.variants.row, work))
 
     def trial(
         self, loaded: Loaded, symbols: Symbols, args: list[Any], uncompiled: trials.Uncompiled
