@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -24,6 +24,13 @@ _SYMBOLIC = {
     "where": torch.sym_ite,
 }
 _ROOMY_HINT = 8
+
+
+class Guarded(Protocol):
+    def guards(self) -> tuple[Expr, ...]:
+        """All that a compiler assumed of the symbols."""
+
+
 T = TypeVar("T")
 
 
@@ -97,8 +104,8 @@ class Examples:
 
 
 def for_any_size(
-    graph: Graph, hints: Sequence[int], generate: Callable[[Sequence[int]], tuple[Examples, T]]
-) -> tuple[Examples, T]:
+    graph: Graph, hints: Sequence[int], generate: Callable[[Sequence[int]], tuple[Guarded, T]]
+) -> tuple[Guarded, T]:
     """Code made for a size of 0 or 1 tends to serve only that size, so try a larger one first."""
     roomy = [
         _ROOMY_HINT + place if lower == 0 and hint < 2 else hint

@@ -6,20 +6,22 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stoker._errors import BuildError
+from stoker._errors import BuildError, describe
 from stoker._graph import codec, expr
 from stoker._graph.model import Block, Graph, Node, Ref, Tensor
 from stoker._protocol import gpus, options, platform
 from stoker._protocol.messages import BuildRequest
-from stoker._targets import Built, symbolic
+from stoker._targets import Built, repeats, symbolic
 from stoker._targets.inductor import calls, passes, toolchain
 from stoker._targets.inductor.faults import apply as faults
+from stoker._targets.inductor.manifest import Manifest
+from stoker._targets.inductor.pieces import Pieces
 from stoker._targets.inductor.retrace import Function
 from stoker._torch.inductor import container, fallbacks, pipeline, source
 
 
 class _Generated(NamedTuple):
-    function: Function
+    manifest: Manifest
     code: str
     prepare: Graph | None
 
@@ -28,15 +30,15 @@ def build(graph: Graph, request: BuildRequest) -> Built:
     platform.compiler()
     if request.parts.gpu:
         return _build_for_gpu(graph, request)
-    _, (function, code, prepare) = symbolic.for_any_size(
+    assumed, (manifest, code, prepare) = symbolic.for_any_size(
         graph, request.hints, lambda hints: _generate(graph, hints, request)
     )
     library = toolchain.compile_library(code, request.platform)
-    blobs = {"library": library, "manifest": codec.pack(function.manifest())}
+    blobs = {"library": library, "manifest": codec.pack(manifest)}
     return Built(
         blobs=blobs | ({"prepare": codec.pack(prepare)} if prepare else {}),
         notes={"cpp": code.encode()},
-        guards=function.examples.guards(),
+        guards=assumed.guards(),
         needs=platform.runtime_needs(library),
     )
 
@@ -72,13 +74,22 @@ def _use_gpu(wanted: str) -> None:
 
 def _generate(
     graph: Graph, hints: Sequence[int], request: BuildRequest
-) -> tuple[symbolic.Examples, _Generated]:
-    def with_options(given: Mapping[str, Any]) -> tuple[symbolic.Examples, _Generated]:
+) -> tuple[symbolic.Guarded, _Generated]:
+    def lower(function: Function, name: str) -> source.Part:
+        return source.part(_job(function, request.platform, request.parts.options), name)
+
+    def with_options(given: Mapping[str, Any]) -> tuple[symbolic.Guarded, _Generated]:
         optimised, prepare = passes.optimise(graph, hints, request.platform, given)
+        if cuts := repeats.cuts(optimised):
+            try:
+                code, manifest = (pieces := Pieces(optimised, hints, lower)).build(cuts)
+                return pieces, _Generated(manifest, code, prepare)
+            except Exception as error:
+                print(f"Building the graph whole, after: {describe(error)}")
         function = Function(symbolic.Examples(optimised, hints))
         with function.examples.oblivious():
             code = source.generate(_job(function, request.platform, request.parts.options))
-        return function.examples, _Generated(function, code, prepare)
+        return function.examples, _Generated(function.manifest(), code, prepare)
 
     try:
         return with_options(request.parts.options)

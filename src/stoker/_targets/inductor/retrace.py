@@ -66,11 +66,14 @@ def _used_results(block: Block) -> dict[int, set[Any]]:
 class Function(torch.nn.Module):
     """Takes `examples.args`. Tracing it fills in what the manifest says of the outputs."""
 
-    def __init__(self, examples: symbolic.Examples) -> None:
+    def __init__(self, examples: symbolic.Examples, first_site: int = 0) -> None:
         super().__init__()
-        self.examples = examples
+        self.examples, self.first_site = examples, first_site
         self.outputs: list[Output] = []
         self.fresh: list[bool] = []
+        # The native outputs, and for each the first of the inputs and outputs that has its memory.
+        self.results: list[Any] = []
+        self.owners: list[int | None] = []
 
     def manifest(self) -> Manifest:
         return Manifest(
@@ -79,7 +82,7 @@ class Function(torch.nn.Module):
 
     def forward(self, *args: Any) -> tuple[Any, ...]:
         graph, symbols = self.examples.graph, args[: len(self.examples.symbols)]
-        sites.table.clear()
+        del sites.table[self.first_site :]
         lowering = _Lowering(graph.body, symbols)
         inputs = self.examples.graph_inputs(args)
         values = interpret.Program(graph.body, lowering)(inputs)
@@ -98,12 +101,15 @@ class Function(torch.nn.Module):
                 self.outputs.append(Output("tensor" if torch.is_tensor(value) else "item", index))
 
         everything = [*inputs, *(value for _, value, _ in native.values())]
-        sharers = Counter(_storage(value) for value in everything if torch.is_tensor(value))
+        storages = [_storage(value) if torch.is_tensor(value) else None for value in everything]
+        sharers, first = Counter(storages), {s: at for at, s in reversed([*enumerate(storages)])}
+        self.owners = [None if s is None else first[s] for s in storages[len(inputs) :]]
         self.fresh, results = [], []
         for _, value, spec in native.values():
             fresh = torch.is_tensor(value) and sharers[_storage(value)] == 1
             self.fresh.append(fresh)
             results.append(_as_traced(value, spec, symbols) if fresh and spec else value)
+        self.results = results
         self.fresh += [False] * len(lowering.chain.tokens)
         return (*results, *lowering.chain.tokens)
 

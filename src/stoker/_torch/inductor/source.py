@@ -1,9 +1,11 @@
 """Inductor's C++ as one file for stoker's runtime, through small named passes over its text."""
 
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import sympy
 from torch._inductor import codecache
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
@@ -16,6 +18,8 @@ NATIVE = Path(__file__).with_name("native")
 DEFINES = (
     "-DTORCH_INDUCTOR_CPP_WRAPPER -DSTANDALONE_TORCH_HEADER -DC10_USING_CUSTOM_GENERATED_MACROS"
 )
+_PRELUDE = '#include "prelude.h"'
+_ENTRY = "void stoker::run_graph(AtenTensorHandle* inputs, AtenTensorHandle* outputs) {"
 _KERNEL = re.compile(r'^extern "C"\s+void\s+(\w+)\(', re.MULTILINE)
 _MAY_THROW = re.compile(r"TORCH_CHECK|\bthrow\b|_integral\(|\bmod\(|remainder")
 _SHARED_WORK = re.compile(r"\s*#pragma omp (for|single)\b(?:.*collapse\((\d+)\))?")
@@ -25,15 +29,76 @@ _INLINED = [
 ]
 
 
+class Part(NamedTuple):
+    code: str
+    # Those of each output as the code gives it. A number has none.
+    strides: list[Sequence[Any]]
+
+
 def generate(job: pipeline.Job) -> str:
-    return _assembled(*pipeline.run(job, {}, (_stopping, _without_model_class, *_INLINED)))
+    return "\n".join(
+        (
+            _PRELUDE,
+            _lowered(job, "stoker::Model").code,
+            _ENTRY,
+            "  Model().run_impl(inputs, outputs, nullptr, nullptr);",
+            "}\n",
+        )
+    )
+
+
+def part(job: pipeline.Job, name: str) -> Part:
+    """A piece of a graph, as the function `name::run`."""
+    code, strides = _lowered(job, "Model")
+    lines = (
+        f"namespace {name} {{",
+        "struct Model : stoker::Model {",
+        "  void run_impl(AtenTensorHandle*, AtenTensorHandle*, void*, AOTIProxyExecutorHandle);",
+        "};",
+        code,
+        "void run(AtenTensorHandle* inputs, AtenTensorHandle* outputs) {",
+        "  Model().run_impl(inputs, outputs, nullptr, nullptr);",
+        "}\n}",
+    )
+    return Part("\n".join(lines), strides)
+
+
+def joined(
+    parts: Sequence[str],
+    inputs: int,
+    steps: Sequence[tuple[str, list[int], list[int]]],
+    results: Sequence[int],
+) -> str:
+    """Each step names a part, and the slots that it reads and fills. The inputs fill the first."""
+
+    def listed(slots: Iterable[int]) -> str:
+        return f"{{{', '.join(map(str, slots))}}}"
+
+    last = {slot: at for at, (_, read, filled) in enumerate(steps) for slot in (*read, *filled)}
+    last |= dict.fromkeys(results, len(steps))
+    rows = (
+        f"    {{{name}::run, {listed(read)}, {listed(filled)},"
+        f" {listed(slot for slot in (*read, *filled) if last[slot] == at)}}},"
+        for at, (name, read, filled) in enumerate(steps)
+    )
+    call = f"  stoker::run_steps(inputs, {inputs}, outputs, {listed(results)}, {{"
+    return "\n".join((_PRELUDE, *parts, _ENTRY, call, *rows, "  });", "}\n"))
+
+
+def _lowered(job: pipeline.Job, model: str) -> Part:
+    patches = (_stopping, _without_model_class, *_INLINED)
+    wrapper, kernels, strides = pipeline.run(job, {}, patches)
+    return Part(_assembled(wrapper, kernels, model), strides)
 
 
 @patching(codecache.AotCodeCompiler, "compile")
 def _stopping(_: Any) -> Any:
     def stop(graph: Any, wrapper: str, kernels: str, proxied: Any, **__: Any) -> None:
         pipeline.check_self_contained(graph, proxied)
-        raise pipeline.Done((wrapper, kernels))
+        outputs = graph.graph_outputs
+        strides = [out.has_tensor_output() and out.maybe_get_stride() for out in outputs]
+        simple = [[*map(graph.sizevars.simplify, map(sympy.sympify, s or ()))] for s in strides]
+        raise pipeline.Done((wrapper, kernels, simple))
 
     return stop
 
@@ -44,19 +109,10 @@ def _without_model_class(_: Any) -> Any:
     return lambda _: None
 
 
-def _assembled(wrapper: str, kernels: str) -> str:
+def _assembled(wrapper: str, kernels: str, model: str) -> str:
     bodies, same = unique_kernels(drop_shared_division_flag(_bare(kernels)))
     wrapper = re.sub(r"\bcpp_\w+(?=\()", lambda name: same.get(name[0], name[0]), _bare(wrapper))
-    return "\n".join(
-        (
-            '#include "prelude.h"',
-            *map(carry_errors_out_of_openmp, bodies),
-            _as_model(wrapper),
-            "void stoker::run_graph(AtenTensorHandle* inputs, AtenTensorHandle* outputs) {",
-            "  Model().run_impl(inputs, outputs, nullptr, nullptr);",
-            "}\n",
-        )
-    )
+    return "\n".join((*map(carry_errors_out_of_openmp, bodies), _as_model(wrapper, model)))
 
 
 def _bare(code: str) -> str:
@@ -110,13 +166,11 @@ def _block(lines: list[str], after: int, depth: int) -> tuple[int, int]:
     return start, next(n for n in range(start, len(lines)) if lines[n].startswith(close))
 
 
-def _as_model(wrapper: str) -> str:
+def _as_model(wrapper: str, model: str) -> str:
     whole = r"^void AOTInductorModel::run_impl(\(.*^\}) // AOTInductorModel::run_impl"
     body = found(wrapper, whole, re.MULTILINE | re.DOTALL)[1]
     for unwanted in ("__check_inputs_outputs", "this->kernels_"):
         body = rewritten(body, f"^.*{unwanted}.*\n", "")
     cached = re.findall(r"^CACHE_TORCH_.*$", wrapper, re.MULTILINE)
     # It only makes calls, and optimising so long a function would take most of the build.
-    return "\n".join(
-        (*cached, f'__attribute__((optimize("O0"))) void stoker::Model::run_impl{body}')
-    )
+    return "\n".join((*cached, f'__attribute__((optimize("O0"))) void {model}::run_impl{body}'))

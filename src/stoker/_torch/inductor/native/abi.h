@@ -25,6 +25,17 @@ inline Value real(double value) { return {Value::kReal, nullptr, 0, value}; }
 // Generated. Steals the inputs.
 void run_graph(AtenTensorHandle* inputs, AtenTensorHandle* outputs);
 
+// One piece of a graph, with the slots that it reads, those that it fills, and those that nothing
+// needs after it.
+struct Step {
+  decltype(run_graph)* run;
+  Sizes reads, fills, frees;
+};
+
+// The inputs fill the first slots, and the outputs come from the slots `results`.
+void run_steps(AtenTensorHandle* inputs, int64_t count, AtenTensorHandle* outputs, Sizes results,
+               std::initializer_list<Step> steps);
+
 // Has the client run one operator. With `own`, results that share memory are copied, because
 // generated code overwrites what it takes to be its own buffers.
 void call_site(int64_t site, bool own, std::initializer_list<Value> values,

@@ -252,8 +252,20 @@ PyObject* places_of(const Tensors& inputs, const Call& call) {
   return PyBytes_FromStringAndSize(places.data(), places.size());
 }
 
+using Handles = c10::SmallVector<AtenTensorHandle, 16>;
+
+// Frees the handles.
+void take(Handles& handles, at::Tensor* tensors) {
+  for (size_t place = 0; place < handles.size(); place++)
+    if (handles[place]) tensors[place] = tensor_of(handles[place]);
+  // Outputs that turned out to be equal share one handle.
+  std::sort(handles.begin(), handles.end());
+  std::for_each(handles.begin(), std::unique(handles.begin(), handles.end()),
+                [](AtenTensorHandle handle) { delete reinterpret_cast<at::Tensor*>(handle); });
+}
+
 void run_without_gil(Call& call, Tensors& inputs, const int64_t* fresh, Tensors& outputs) {
-  c10::SmallVector<AtenTensorHandle, 16> in, out(outputs.size(), nullptr);
+  Handles in, out(outputs.size(), nullptr);
   for (at::Tensor& input : inputs) in.push_back(handle_of(std::move(input)));
   WithoutGil released(call);
   // Gives a new thread the count that torch.set_num_threads chose.
@@ -265,12 +277,7 @@ void run_without_gil(Call& call, Tensors& inputs, const int64_t* fresh, Tensors&
   } else {
     stoker::run_graph(in.data(), out.data());
   }
-  for (size_t place = 0; place < out.size(); place++)
-    if (out[place]) outputs[place] = tensor_of(out[place]);
-  // Outputs that turned out to be equal share one handle.
-  std::sort(out.begin(), out.end());
-  std::for_each(out.begin(), std::unique(out.begin(), out.end()),
-                [](AtenTensorHandle handle) { delete reinterpret_cast<at::Tensor*>(handle); });
+  take(out, outputs.data());
   for (const Moved& moved : call.moved) move_back(moved, outputs);
   // The compiler may drop an operator such as `x + 0`, and return its input.
   for (size_t place = 0; place < out.size(); place++)
@@ -326,6 +333,24 @@ PyObject* to_python(const stoker::Value& value) {
 // A library for a CPU has the generated one in its place.
 __attribute__((weak)) void stoker::run_graph(AtenTensorHandle*, AtenTensorHandle*) {
   throw std::runtime_error("this code is for a GPU, and needs a newer stoker");
+}
+
+void stoker::run_steps(AtenTensorHandle* inputs, int64_t count, AtenTensorHandle* outputs,
+                       Sizes results, std::initializer_list<Step> steps) {
+  size_t total = count;
+  for (const Step& step : steps) total += step.fills.size();
+  std::vector<at::Tensor> slots(total);
+  Handles given(inputs, inputs + count);
+  take(given, slots.data());
+  for (const Step& step : steps) {
+    Handles in, out(step.fills.size(), nullptr);
+    for (int64_t slot : step.reads) in.push_back(handle_of(at::Tensor(slots[slot])));
+    step.run(in.data(), out.data());
+    // A step's slots follow one another.
+    if (!out.empty()) take(out, &slots[*step.fills.begin()]);
+    for (int64_t slot : step.frees) slots[slot].reset();
+  }
+  for (int64_t slot : results) *outputs++ = handle_of(at::Tensor(slots[slot]));
 }
 
 void stoker::call_site(int64_t site, bool own, std::initializer_list<Value> values,
