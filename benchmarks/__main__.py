@@ -11,6 +11,7 @@ from statistics import geometric_mean
 
 from benchmarks.harness import Lab, laboratory, median, spread, table
 from benchmarks.models import SUITE
+from benchmarks.programs import PROGRAMS
 
 RELEASE = "78b209b"
 
@@ -146,6 +147,45 @@ def steady(lab: Lab, options: argparse.Namespace) -> None:
     table("Speed-up over stock, geometric mean", [gains])
 
 
+def programs(lab: Lab, options: argparse.Namespace) -> None:
+    """Whole programs, with graph breaks and gradients."""
+    rows = []
+    for name in options.model or PROGRAMS:
+        ours, theirs = {"STOKER_HOME": lab.fresh()}, {"TORCHINDUCTOR_CACHE_DIR": lab.fresh()}
+        eager = lab.probe("programs.start", name, "eager")
+        cold, warm = (lab.probe("programs.start", name, "stoker.compile", **ours) for _ in "12")
+        times = lab.probe("programs.steady", name, **ours, **theirs)
+        # That has filled stock's cache.
+        stock = lab.probe("programs.start", name, "stock", **theirs)
+        best = min(times["eager"][1], times["stock"][1])
+        rows.append(
+            {
+                "program": name,
+                "slowest step: eager, cold": f"{eager['slowest']:.2f}, {cold['slowest']:.2f}",
+                "cold until native": f"{cold['native']:.0f}",
+                "traces: cold, warm": f"{cold['traces']}, {warm['traces']}",
+                "warm until native: stoker, stock": f"{warm['native']:.2f}, {stock['native']:.1f}",
+                **_quartiles(times),
+                "speed-up": f"{best / times['stoker.compile'][1]:.2f}x",
+            }
+        )
+    table("Whole programs. Start-up is in seconds, and steady runs in milliseconds", rows)
+
+
+def depth(lab: Lab, _: argparse.Namespace) -> None:
+    """What a deep model costs to build, and to make native."""
+    few, many = (lab.probe("programs.build_seconds", layers) for layers in (3, 30))
+    stock, ours = (
+        lab.probe("start", "SmolLM2 generate", contender)["native"]
+        for contender in ("stock", "stoker.compile")
+    )
+    row = {
+        "build of 3 layers, and of 30": f"{few:.1f}, {many:.1f}, {many / few:.2f}x",
+        "cold until native: stock, stoker": f"{stock:.0f}, {ours:.0f}, {ours / stock:.2f}x",
+    }
+    table("SmolLM2, in seconds", [row])
+
+
 def targets(lab: Lab, options: argparse.Namespace) -> None:
     """IREE and XLA, through stoker.compile and by themselves, on weights that are aligned."""
     contenders, rows = ["eager", "stoker.compile", "IREE", "bare IREE", "XLA", "bare XLA"], []
@@ -185,7 +225,7 @@ def swap(lab: Lab, options: argparse.Namespace) -> None:
                         "eager alone": lab.probe("lifetime.swap", name, "eager", threads),
                         "checked in the background": arriving,
                         "first call, with a verdict": known,
-                        "stored, without a verdict": stored,
+                        "first call, which is the check": stored,
                     }
                 )
             cells = {label: spread(runs, label) for label in runs[0]}
@@ -292,6 +332,8 @@ def main() -> None:
         start,
         ragged,
         steady,
+        programs,
+        depth,
         targets,
         overhead,
         swap,

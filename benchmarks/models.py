@@ -10,6 +10,7 @@ from torch.nn.utils import rnn
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DISTILGPT2 = "distilbert/distilgpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUITE = ("MiniLM 4x32", "ResNet-50", "distilgpt2 1x32")
 
 
@@ -120,7 +121,5 @@ def load(name: str) -> Workload:
         case "distilgpt2 generate":
             return Generation(language_model(), (tokens(1, 12),))
         case "SmolLM2 generate":
-            return Generation(
-                language_model("HuggingFaceTB/SmolLM2-135M-Instruct"), (tokens(1, 12),)
-            )
+            return Generation(language_model(SMOLLM2), (tokens(1, 12),))
     raise KeyError(name)
