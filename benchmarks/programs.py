@@ -34,7 +34,7 @@ def encode(contender: str) -> Callable[[], Run]:
     def start() -> Run:
         # Stock is given the network alone, which suits it best.
         if contender == "stock":
-            model[0].auto_model.compile()
+            model[0].auto_model.forward = torch.compile(model[0].auto_model.forward)
         run = model.encode if contender == "stock" else compiler(contender)(model.encode)
         return _one_step(lambda: torch.from_numpy(run(TEXTS)))
 
@@ -123,7 +123,15 @@ def trainer(contender: str) -> Callable[[], Run]:
             job.train()
         return torch.tensor([row["loss"] for row in job.state.log_history if "loss" in row])
 
-    return lambda: functools.partial(train, compiler(contender)(model))
+    def start() -> Run:
+        # Trainer cannot read the signature of stock's wrapper.
+        if contender == "stock":
+            model.forward = torch.compile(model.forward)
+        return functools.partial(
+            train, model if contender == "stock" else compiler(contender)(model)
+        )
+
+    return start
 
 
 PROGRAMS = {each.__name__: each for each in (encode, pipeline, whisper, lora, trainer)}
@@ -155,6 +163,7 @@ def start(name: str, contender: str) -> dict[str, float]:
     else:
         run()
         figures["native"] = clock() - ticks[0]
+        assert contender == "eager" or torch._dynamo.utils.counters["stats"]["unique_graphs"]
         for _ in range(4 * (contender == "eager")):
             run()
     return figures | {"slowest": max(end - began for began, end in itertools.pairwise(ticks))}
