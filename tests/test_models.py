@@ -85,3 +85,23 @@ def test_smollm2_is_traced_in_the_background_despite_its_local_class():
     with only_native_calls():
         assert torch.equal(model.generate(prompt, max_new_tokens=6, do_sample=False), expected)
     assert not any(graph.reason for graph in stoker.stats().graphs)
+
+
+def test_a_growing_static_cache_sends_steps_back_to_eager_once():
+    import transformers
+
+    sizes = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 48}
+    config = transformers.LlamaConfig(num_hidden_layers=1, num_attention_heads=4, **sizes)
+    model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.randint(3, 99, (1, 5))
+    plain, run = copy.deepcopy(model), stoker.compile(model)
+
+    def generate(net, count):
+        lengths = {"min_new_tokens": count, "max_new_tokens": count}
+        return net.generate(prompt, cache_implementation="static", do_sample=False, **lengths)
+
+    for count in (4, 8):
+        generate(run, count)
+        assert stoker.wait()
+    for count in (12, 20):
+        with only_native_calls():
+            assert torch.equal(generate(run, count), generate(plain, count))
