@@ -2,6 +2,8 @@
 
 from stoker._bundle.api import export, load
 from stoker._bundle.bundle import Bundle
+from stoker._compare.api import compare
+from stoker._compare.comparison import Comparison
 from stoker._errors import StokerError
 from stoker._predict.api import predict
 from stoker._predict.prediction import Prediction
@@ -11,9 +13,11 @@ from stoker._trace.api import compile
 
 __all__ = [
     "Bundle",
+    "Comparison",
     "Prediction",
     "Stats",
     "StokerError",
+    "compare",
     "compile",
     "export",
     "load",

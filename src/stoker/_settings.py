@@ -1,5 +1,6 @@
 """Settings, from the environment and from `options`."""
 
+import contextlib
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -23,7 +24,8 @@ _SWITCHES = {
     **dict.fromkeys(("0", "false", "no", "off"), False),
 }
 _REPLAYING = ("reduce-overhead", "max-autotune")
-_RUNTIME_OPTIONS = ("policy", "strict", "verify", "target")
+_RUNTIME_OPTIONS = ("policy", "strict", "verify", "target", "tolerance")
+TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ class Settings:
     replays: bool
     platforms: tuple[str, ...]
     predict: tuple[str, ...]
+    # What the user allows. `rounding` is what is left of that for one graph.
+    precision: str
+    tolerance: float
     # The options that shape native code, which are part of the key.
     build: tuple[tuple[str, build_options.Value], ...]
 
@@ -56,8 +61,18 @@ class Settings:
         """Whether a call waits for what this process can do by itself, such as a trace."""
         return self.policy == "sync" or (self.policy == "offline" and self.strict)
 
+    @property
+    def rounding(self) -> str:
+        return str(dict(self.build).get("precision", "full"))
+
     def unfrozen(self) -> "Settings":
-        return replace(self, build=tuple(item for item in self.build if item[0] != "freeze"))
+        kept = (item for item in self.build if item[0] not in ("freeze", "precision"))
+        return replace(self, build=tuple(kept))
+
+    def stepped_up(self) -> "Settings":
+        order = build_options.PRECISIONS
+        build = {**dict(self.build), "precision": order[order.index(self.rounding) - 1]}
+        return replace(self, build=tuple(build_options.normalise(build).items()))
 
     def __repr__(self) -> str:
         return f"Settings(server={self.server!r}, home={str(self.home)!r}, policy={self.policy!r})"
@@ -84,7 +99,11 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
     if level := _env("STOKER_LOG"):
         _log.set_level(_choice("STOKER_LOG", level, _LOG_LEVELS))
     public_key = _env("STOKER_PUBLIC_KEY")
-    build = build_options.normalise(given, also=_RUNTIME_OPTIONS)
+    if build_options.refuses_freeze(given):
+        given.setdefault("precision", "full")
+    precision = build_options.precision(*pick("precision", "full"))
+    tolerance = _tolerance(given.pop("tolerance", TOLERANCE))
+    build = build_options.normalise({**given, "precision": precision}, also=_RUNTIME_OPTIONS)
     home = (
         Path(_env("STOKER_HOME") or platformdirs.user_cache_dir("stoker")).expanduser().absolute()
     )
@@ -103,6 +122,8 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
         replays=given.get("mode") in _REPLAYING or bool(given.get("triton.cudagraphs")),
         platforms=platforms("STOKER_PLATFORM", _env("STOKER_PLATFORM") or ""),
         predict=_hardware(_env("STOKER_PREDICT") or "", home),
+        precision=precision,
+        tolerance=tolerance,
         # They all steer Inductor, so they would only split another target's keys.
         build=tuple(build.items()) if target == "inductor" else (),
     )
@@ -140,6 +161,13 @@ def _choice(name: str, value: object, choices: Collection[str]) -> str:
 
 def _switch(name: str, value: object) -> bool:
     return _SWITCHES[_choice(name, str(value), _SWITCHES)]
+
+
+def _tolerance(value: object) -> float:
+    with contextlib.suppress(ValueError):
+        if (number := float(str(value))) >= 0:
+            return number
+    raise SettingError(f"option 'tolerance' is {value!r:.80}; give a number from 0 up, such as 0.1")
 
 
 def _token() -> str | None:

@@ -210,7 +210,7 @@ def judged(nodes, x, change):
     """What the check says of a graph's own results, once changed."""
     graph = graph_of(*nodes)
     uncompiled = Uncompiled(graph.body)
-    outcome = trials.run(graph, lambda args: [change(*args)], uncompiled, [x], exacting=False)
+    outcome = trials.run(graph, lambda args: [change(*args)], uncompiled, [x], False, rounds=False)
     assert outcome.conclusive
     return outcome.difference
 

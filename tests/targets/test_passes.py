@@ -30,7 +30,7 @@ pytestmark = pytest.mark.skipif(HOST not in kernels.PANELS, reason="needs AVX2")
 def optimised(hints=()):
     """The calls that the last graph is compiled as."""
     last = resolvers()[-1]
-    graph, _ = passes.optimise(last.variants.graph, hints, HOST, last.parts.options)
+    graph, *_ = passes.optimise(last.variants.graph, hints, HOST, last.parts.options)
     return list(graphs.walk(graph.body))
 
 

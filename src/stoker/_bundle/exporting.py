@@ -1,6 +1,7 @@
 """From a model to a Bundle."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from stoker._graph import codec, expr
 from stoker._log import count
 from stoker._protocol import key, messages, platform, signing
 from stoker._protocol.messages import BuildRequest, Variant
+from stoker._protocol.options import Value
 from stoker._runtime.resolver import keep, store_at
 from stoker._settings import Settings
 
@@ -42,12 +44,12 @@ def export(
     traced = tracing.trace(model, args, kwargs, dynamic_shapes, settings)
     count("traces")
     encoded = codec.pack(traced.graph)
-    parts = key.local_parts(encoded, settings.target, dict(settings.build))
     entries = {file.GRAPH: encoded}
     variants: list[Variant] = []
-    for level in () if settings.policy == "off" else levels:
+    for build, level in itertools.product(_builds(settings), levels):
+        parts = key.local_parts(encoded, settings.target, dict(build))
         for hints in _telling_sizes(traced.manifest, traced.hints):
-            if messages.matching(variants, [level], hints):
+            if messages.matching((v for v in variants if v.parts == parts), [level], hints):
                 continue
             variant, blobs = _obtain(BuildRequest(parts, encoded, hints, level), settings)
             notes = _code_of(variant, settings)
@@ -60,6 +62,14 @@ def export(
     manifest = msgspec.structs.replace(traced.manifest, variants=tuple(variants))
     code = {name: memoryview(messages.compress(data)) for name, data in entries.items()}
     return Bundle(Runner(manifest, traced.graph, code, traced.weights, settings))
+
+
+def _builds(settings: Settings) -> Iterator[tuple[tuple[str, Value], ...]]:
+    """With each precision that the graph may step up to, since its host may have no server."""
+    if settings.policy != "off":
+        yield settings.build
+        if settings.rounding != "full":
+            yield from _builds(settings.stepped_up())
 
 
 def _telling_sizes(manifest: Manifest, hints: tuple[int, ...]) -> Iterator[tuple[int, ...]]:

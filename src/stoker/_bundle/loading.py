@@ -15,7 +15,9 @@ from stoker._torch import versions
 def load(path: Path, options: Mapping[str, object] | None) -> Bundle:
     contents = file.read(path)
     manifest = contents.manifest
-    settings = _settings.read({"target": manifest.target, **manifest.options, **(options or {})})
+    # What the bundle was built with beats the environment, or its code would go unused.
+    own = {"target": manifest.target, "precision": "full", **manifest.options}
+    settings = _settings.read({**own, **(options or {})})
     blobs = [name for variant in manifest.variants for name in variant.blobs.values()]
     notes = [name for variant in manifest.variants for name in variant.notes.values()]
     blobs += [name for name in notes if file.blob_name(name) in contents.entries]

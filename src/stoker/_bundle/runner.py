@@ -91,13 +91,9 @@ class Runner:
         if settings.freezes:
             variants.offer({place: self._inputs[place] for place in dispatcher.weight_places})
         blob = functools.partial(file.blob, self.code)
-        own = [
-            variant for variant in self.manifest.variants if variant.parts.key == variants.row.key
-        ]
-        for here in platform.host_platforms():
-            if sum(resolver.adopt(variant, blob) for variant in own if variant.platform == here):
-                runner.start()
-                return dispatcher
+        if resolver.take_bundle(self.manifest.variants, blob):
+            runner.start()
+            return dispatcher
         message = (
             f"the bundle {name} has no native code for this platform, torch and these options;"
             " it runs uncompiled until the local store or a server has some"

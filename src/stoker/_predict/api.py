@@ -1,5 +1,6 @@
 """`stoker.predict`. Importing this does not import torch."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,4 +25,8 @@ def predict(
     from stoker._predict import estimate, models
 
     device = models.device_for(hardware, (model, args, kwargs))
-    return estimate.estimate(models.trace(model, args, kwargs or {}, device), device, compiled)
+    found = estimate.estimate(models.trace(model, args, kwargs or {}, device), device, compiled)
+    if compiled and (precision := models.precision_of(model)) != "full":
+        note = f"This is the time at full precision. It takes no account of {precision}."
+        return dataclasses.replace(found, notes=(*found.notes, note))
+    return found

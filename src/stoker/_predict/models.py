@@ -21,6 +21,7 @@ from stoker._predict.steps import Trace
 from stoker._predict.twins import Twins
 from stoker._torch.recurrent import tracing as recurrent
 from stoker._torch.tensors import pytree
+from stoker._trace import wrappers
 
 _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _CPU = torch.device("cpu")
@@ -42,6 +43,12 @@ def device_for(hardware: str | os.PathLike[str] | None, call: Any) -> Device:
     threads = torch.get_num_threads()
     command = f"stoker calibrate --threads {threads}"
     return catalogue.calibrated(catalogue.cpu_name(threads), home, command)
+
+
+def precision_of(model: Any) -> str:
+    if isinstance(model, Bundle):
+        return str(model._runner.manifest.options.get("precision", "full"))
+    return _settings.read(wrappers.options_of(model)).precision
 
 
 def trace(

@@ -29,6 +29,9 @@ _WITHOUT_EFFECT = (
     "max_autotune_gemm",
     "triton.cudagraphs",
 )
+# What products may be rounded to, from the most bits to the fewest.
+PRECISIONS = ("full", "bfloat16", "int8")
+_SPELLINGS = {"float32": "full", "fp32": "full", "bf16": "bfloat16"}
 _DEFAULTS = {"freeze": False, **INDUCTOR}
 _MOST = 1024
 
@@ -42,15 +45,34 @@ def normalise(given: Mapping[str, object], also: Sequence[str] = ()) -> dict[str
         if name == "mode":
             if value not in MODES:
                 raise SettingError(f"mode is {value!r:.80}; the choices are {', '.join(MODES)}")
+        elif name == "precision":
+            if (least := precision("option 'precision'", value)) != "full":
+                chosen[name] = least
         elif name in _DEFAULTS or name in _WITHOUT_EFFECT:
             default = _DEFAULTS.get(name, False)
             checked = _checked(name, value, type(default))
             if name in _DEFAULTS and checked != default:
                 chosen[name] = checked
         else:
-            choices = ", ".join((*also, "mode", *_DEFAULTS, *_WITHOUT_EFFECT))
+            choices = ", ".join((*also, "mode", "precision", *_DEFAULTS, *_WITHOUT_EFFECT))
             raise SettingError(f"unknown option {spelled!r:.80}; the choices are {choices}")
+    if "precision" in chosen:
+        if refuses_freeze(given):
+            raise SettingError(f"the precision {chosen['precision']} needs freeze, which is off")
+        chosen["freeze"] = True
     return dict(sorted(chosen.items()))
+
+
+def refuses_freeze(given: Mapping[str, object]) -> bool:
+    return not given.get("freeze", given.get("freezing", True))
+
+
+def precision(name: str, value: object) -> str:
+    """Takes a name or a dtype."""
+    spelled = str(value).strip().lower().removeprefix("torch.")
+    if (found := _SPELLINGS.get(spelled, spelled)) not in PRECISIONS:
+        raise SettingError(f"{name} is {value!r:.80}; the choices are {', '.join(PRECISIONS)}")
+    return found
 
 
 def _checked(name: str, value: object, kind: type) -> Value:

@@ -86,9 +86,13 @@ class Dispatcher:
         if model.device_of(self.graph) == "cuda":
             device = next((a.device for a in args if torch.is_tensor(a) and a.is_cuda), None)
             gpu = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-        self.resolver: Resolver = resolver_for(self.name, self.graph, self.settings, gpu)
-        self.resolver.users.add(self)
-        self.variants = self.resolver.variants
+        return self._use(resolver_for(self.name, self.graph, self.settings, gpu))
+
+    def _use(self, resolver: Resolver) -> Variants:
+        while resolver.successor:
+            resolver = resolver.successor
+        resolver.users.add(self)
+        self.resolver, self.variants = resolver, resolver.variants
         return self.variants
 
     @functools.cached_property
@@ -98,13 +102,16 @@ class Dispatcher:
 
     def _route(self, variants: Variants, symbols: Symbols, args: list[Any]) -> Sequence[Any] | None:
         """The first call of these sizes since the table was swapped, and any without code."""
-        self.resolver.find(symbols, wait=self.settings.policy == "sync")
-        table, checker = variants.table, self.resolver.checker
+        resolver = self.resolver
+        if resolver.successor or variants is not resolver.variants:
+            return self._route(self._use(resolver), symbols, args)
+        resolver.find(symbols, wait=self.settings.policy == "sync")
+        table, checker = variants.table, resolver.checker
         loaded = table.serving(symbols)
         if loaded is None:
             if self.settings.freezes:
                 variants.offer({place: args[place] for place in self.weight_places})
-            if (symbols, None) in self.resolver.downloads:
+            if (symbols, None) in resolver.downloads:
                 checker.expect(symbols, args)
             return None
         if loaded.held or symbols in loaded.slow:
@@ -112,15 +119,14 @@ class Dispatcher:
         runner.start()
         if loaded.trials:
             # A check reads the results, which nobody may do while the user records a CUDA graph.
-            if (
-                self.resolver.parts.gpu.startswith("sm_")
-                and torch.cuda.is_current_stream_capturing()
-            ):
+            if resolver.parts.gpu.startswith("sm_") and torch.cuda.is_current_stream_capturing():
                 return None
             return checker.trial(loaded, symbols, args, self.uncompiled)
         if len(table.routes) >= MAX_REMEMBERED:
             table.routes.clear()
-        table.routes[symbols] = loaded.run(symbols, self.settings.waits)
+        table.routes[symbols] = loaded.run(
+            symbols, self.settings.waits, checker.sampler(loaded, symbols)
+        )
         del args[len(args) - len(self.constants) :]
         return self.native(args)
 

@@ -1,7 +1,7 @@
 """`freeze` in the client: running a variant's prepare graph, again whenever the weights change."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +20,9 @@ from stoker._runtime.weights import Stamp, WeakWeights
 # Prepared tensors by how and from what they were made, so that a model's graphs share them.
 _shared: "weakref.WeakValueDictionary[Hashable, torch.Tensor]" = weakref.WeakValueDictionary()
 Identity = tuple[int, ...]
+# Is shown the inputs of the first calls with each set of weights.
+Sample = Callable[[list[Any]], None]
+_SAMPLES = 3
 
 
 class NotPrepared(Exception):
@@ -32,6 +35,7 @@ class _Prepared:
     tensors: list[torch.Tensor]
     # Each drops this entry when a weight or its storage goes, before the address can be reused.
     watchers: list[weakref.ref[Any]]
+    samples: int = 0
 
 
 class Frozen:
@@ -43,7 +47,7 @@ class Frozen:
         self._prepared: dict[Identity, _Prepared] = {}
         self._tasks: dict[Identity, Task] = {}
 
-    def inputs(self, args: list[Any], wait: bool) -> list[Any]:
+    def inputs(self, args: list[Any], wait: bool, sample: Sample | None = None) -> list[Any]:
         """The graph's inputs, and after them the prepared weights."""
         weights = [args[place] for place in self.places]
         prepared = self._current(weights)
@@ -56,6 +60,9 @@ class Frozen:
                 runner.finish(task)
             if (prepared := self._current(weights)) is None:
                 raise NotPrepared
+        if sample and prepared.samples < _SAMPLES:
+            prepared.samples += 1
+            sample(args)
         return args + prepared.tensors
 
     def ask(self, weights: list[torch.Tensor]) -> Task:

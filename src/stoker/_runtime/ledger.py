@@ -31,6 +31,8 @@ class Row:
         self.parts: list[Row] = []
         self.empty = key is not None
         self.predictions: tuple[GraphPrediction, ...] = ()
+        self.precision = "full"
+        self.error: float | None = None
 
     @property
     def state(self) -> State:
@@ -50,6 +52,10 @@ class Row:
         self.reasons[cause] = reason
         if new:
             failed(reason, f"{self.name} runs uncompiled: {reason}")
+
+    def withdraw(self) -> None:
+        """Another row describes its graph from now on. Its calls stay counted."""
+        self.key, self.note, self.empty, self.excused, self.reasons = None, None, False, False, {}
 
     def enforce(self) -> None:
         if self.strict and self.reasons and self.state == "eager":
@@ -115,7 +121,10 @@ def stats() -> Stats:
         seen, totals = list(rows), {name: counts[name] for name in COUNTERS}
     totals["native_calls"] += sum(row.native_calls for row in seen)
     totals["eager_calls"] += sum(row.eager_calls for row in seen)
-    graphs = [GraphStats(r.key, r.name, r.state, r.reason, r.predictions) for r in seen]
+    graphs = [
+        GraphStats(r.key, r.name, r.state, r.reason, r.predictions, r.precision, r.error)
+        for r in seen
+    ]
     # A function whose traces all have their own rows needs none.
     listed = (graph for graph in graphs if graph.key or graph.reason or graph.state != "native")
     return Stats(graphs=tuple(listed), **totals)

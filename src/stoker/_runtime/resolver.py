@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from stoker import _targets
 from stoker._client import embedded
@@ -17,12 +18,15 @@ from stoker._log import count, failed
 from stoker._protocol import key, messages, platform, signing
 from stoker._protocol.messages import BuildRequest, Variant
 from stoker._runtime import predictions
+from stoker._runtime.checks import examples
 from stoker._runtime.checks.checker import Checker
 from stoker._runtime.tasks import PATIENCE, Again, Task, runner
 from stoker._runtime.variants import MAX_REMEMBERED, Loaded, Symbols, Variants
 from stoker._settings import Settings
 from stoker._store import Store
 
+# Gives a blob by its digest.
+Blob = Callable[[str], bytes]
 _MAX_DOWNLOADS = 16
 # After this many refusals in a row, the server is unlikely to build the graph at any size.
 _MAX_REFUSALS = 16
@@ -61,7 +65,11 @@ class Resolver:
         self.variants, self.encoded, self.parts = variants, encoded, parts
         self.settings, self.row = variants.settings, variants.row
         self.store = store_at(self.settings.home, self.settings.max_size)
-        self.checker = Checker(variants)
+        self.checker = Checker(variants, self._step_up)
+        # The same graph at the next precision, once this one's error has proved too large.
+        self.successor: Resolver | None = None
+        # What bundles have brought for this graph, at any precision.
+        self._bundled: list[tuple[Sequence[Variant], Blob]] = []
         # Those who call this graph. Without any, a server that is down is not asked for ever.
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
         self._lookups: dict[Symbols, Task] = {}
@@ -91,7 +99,17 @@ class Resolver:
             runner.wait(lambda: all(task.done or task.stalled for task in asked))
         return self.variants.table.serving(symbols)
 
-    def adopt(self, variant: Variant, blob: Callable[[str], bytes]) -> bool:
+    def take_bundle(self, variants: Sequence[Variant], blob: Blob) -> bool:
+        """Load those of a bundle's variants that suit this host best. False if none does."""
+        if self.settings.rounding != "full":
+            self._bundled = [(variants, blob)]
+        own = [variant for variant in variants if variant.parts.key == self.parts.key]
+        return any(
+            sum(self.adopt(variant, blob) for variant in own if variant.platform == here)
+            for here in platform.host_platforms()
+        )
+
+    def adopt(self, variant: Variant, blob: Blob) -> bool:
         """Load a variant that the local store or a bundle has."""
         try:
             if not self.variants.table.closed and not self.variants.table.has(variant):
@@ -115,6 +133,21 @@ class Resolver:
         """These sizes stay uncompiled. Others are still asked for."""
         self._refusals += 1
         self.row.fail(symbols if len(self.row.reasons) < MAX_REMEMBERED else "sizes", reason)
+
+    def _step_up(self, reason: str, symbols: Symbols, args: list[Any]) -> None:
+        name, graph = self.row.name, self.variants.graph
+        new = resolver_for(name, graph, self.settings.stepped_up(), self.parts.gpu)
+        new.row.note, new.users = reason, new.users | self.users
+        self.successor = new
+        self.row.withdraw()
+        new.variants.offer({place: args[place] for place in examples.lasting_places(graph)})
+        new.checker.expect(symbols, args)
+        for bundle in self._bundled:
+            new.take_bundle(*bundle)
+        new.find(symbols, wait=False)
+        if (symbols, None) not in new.downloads:
+            new.checker.forget(symbols)
+        runner.start()
 
     def _look_up(self, symbols: Symbols) -> None:
         here, found = platform.host_platforms(), self.store.variants(self.parts.key)

@@ -42,6 +42,9 @@ class GraphStats:
     state: State
     reason: str | None
     predictions: tuple[GraphPrediction, ...] = ()
+    precision: str = "full"
+    # The largest that has been measured. It is None at full precision.
+    error: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,12 +64,19 @@ class Stats:
     def __repr__(self) -> str:
         text = table([list(COUNTERS), [f"{getattr(self, name):,}" for name in COUNTERS]])
         hardware = list(dict.fromkeys(p.hardware for g in self.graphs for p in g.predictions))
-        rows = [["key", "name", "state", *hardware, "reason"]]
+        rounds = any(graph.precision != "full" for graph in self.graphs)
+        # Predictions take no account of rounding.
+        titles = [name + " at full precision" * rounds for name in hardware]
+        rows = [["key", "name", "state", *["precision", "error"] * rounds, *titles, "reason"]]
         for graph in self.graphs:
             times = {p.hardware: amount(p.seconds, "s") for p in graph.predictions}
             predicted = [times.get(name, "") for name in hardware]
             key = (graph.key or "-")[:12]
-            rows.append([key, graph.name, graph.state, *predicted, graph.reason or ""])
+            rounding = [
+                graph.precision,
+                "" if graph.error is None else f"{graph.error:.2g}",
+            ] * rounds
+            rows.append([key, graph.name, graph.state, *rounding, *predicted, graph.reason or ""])
         return f"{text}\n\n{table(rows)}" if self.graphs else text
 
     def collect(self) -> "Iterator[Metric]":

@@ -14,7 +14,7 @@ from stoker._log import log
 from stoker._protocol import messages
 from stoker._protocol.messages import Variant
 from stoker._runtime import ledger
-from stoker._runtime.frozen import Frozen
+from stoker._runtime.frozen import Frozen, Sample
 from stoker._runtime.tasks import runner
 from stoker._runtime.weights import WeakWeights
 from stoker._settings import Settings
@@ -30,6 +30,7 @@ class Loaded:
     variant: Variant
     artifact: Artifact
     frozen: Frozen | None
+    precision: str
     # How many calls still have to be compared with the uncompiled graph.
     trials: int = 0
     # Whether that is being done in the background, so that calls have to leave it alone.
@@ -37,10 +38,14 @@ class Loaded:
     # The sizes at which it is clearly slower than the uncompiled graph.
     slow: frozenset[Symbols] = frozenset()
 
-    def run(self, symbols: Symbols, wait: bool) -> Run:
+    @property
+    def rounds(self) -> bool:
+        return self.precision != "full"
+
+    def run(self, symbols: Symbols, wait: bool, sample: Sample | None = None) -> Run:
         """`wait` says whether a call prepares the weights that it finds unprepared."""
         run, frozen = self.artifact(symbols), self.frozen
-        return run if frozen is None else lambda args: run(frozen.inputs(args, wait))
+        return run if frozen is None else lambda args: run(frozen.inputs(args, wait, sample))
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,7 @@ class Variants:
                 graph = msgspec.structs.replace(graph, inputs=graph.inputs + frozen.prepare.outputs)
             with runner.unforkable():
                 artifact = _targets.load(self.settings.target, graph, blobs, self.settings.replays)
-            return Loaded(variant, artifact, frozen)
+            return Loaded(variant, artifact, frozen, blobs.get("precision", b"full").decode())
         except MemoryError:
             raise
         except Exception as error:
@@ -92,7 +97,11 @@ class Variants:
                 return
             # This assignment is the swap.
             self.table = Table((*self.table.loaded, new))
-        self.row.empty = False
+        self.row.empty, self.row.precision = False, new.precision
+        if not new.rounds and self.settings.precision != "full":
+            self.row.note = (
+                self.row.note or f"it runs at full precision: {_why_full(self.settings)}"
+            )
         log.info("stoker: %s is native (%.12s)", self.row.name, self.row.key)
         for weights in list(self._offered.values()):
             _prepare(new, weights)
@@ -103,10 +112,15 @@ class Variants:
             loaded = (replace(e, **fields) if e.variant == variant else e for e in table.loaded)
             self.table = Table(tuple(loaded), table.closed)
 
-    def set_aside(self, reason: str) -> None:
-        """Never run this graph's native code again."""
+    def close(self) -> bool:
+        """Never run this graph's native code again. False if that was settled already."""
         with self._lock:
-            self.table = Table(closed=True)
+            was_open, self.table = not self.table.closed, Table(closed=True)
+        self.row.precision, self.row.error = "full", None
+        return was_open
+
+    def set_aside(self, reason: str) -> None:
+        self.close()
         self.row.fail("aside", reason)
 
     def offer(self, weights: Mapping[int, Any]) -> None:
@@ -116,6 +130,14 @@ class Variants:
         offered = self._offered[tuple(map(id, weights.values()))] = WeakWeights(weights.items())
         for loaded in self.table.loaded:
             _prepare(loaded, offered)
+
+
+def _why_full(settings: Settings) -> str:
+    if settings.target != "inductor":
+        return f"the target {settings.target} has no kernels for fewer bits"
+    if settings.rounding == "full":
+        return "it has gradients"
+    return f"none of its layers gains from {settings.rounding} on this device"
 
 
 def _prepare(loaded: Loaded, offered: WeakWeights) -> None:

@@ -15,8 +15,6 @@ _GROWTH, _SMALL = 2, 1 << 20
 
 def hoist_weights(draft: Draft) -> Graph | None:
     """The prepare graph. It takes the same inputs, and the draft takes its results as more."""
-    if draft.addresses_memory():
-        return None
     before, weights, escaping = list(draft.calls), list(draft.inputs), draft.escaping()
     # Values made from nothing, such as masks, are cheaper to fuse than to keep.
     weighted = set(weights)

@@ -35,11 +35,21 @@ def wrap(model: Any, arguments: dict[str, Any]) -> Any:
     if arguments.get("disable"):
         return model
     openmp.settle()
-    model = getattr(type(model), "_stoker_original", lambda _: model)(model)
+    model = original(model)
     if isinstance(model, torch.nn.Module):
         return _wrap_module(model, arguments)
     # As for torch.compile, the outermost of `compile` and `disable` decides.
     return Compiled(modules.innermost(model), arguments)
+
+
+def original(model: Any) -> Any:
+    """What was given to `stoker.compile`, if this came from there."""
+    return getattr(type(model), "_stoker_original", lambda _: model)(model)
+
+
+def options_of(model: Any) -> Any:
+    compiled = getattr(model, "_stoker_call", getattr(model, "__func__", model))
+    return compiled._arguments.get("options") if isinstance(compiled, Compiled) else None
 
 
 class _Eager:

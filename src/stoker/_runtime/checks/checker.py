@@ -1,12 +1,14 @@
 """When a graph's variants are checked, and what follows from the verdict.
 
 A call that finds no code leaves an example, on which the code is checked in the background when it
-comes. Where there is no example, the variant's first call runs both ways.
+comes. Where there is no example, the variant's first call runs both ways. Code that rounds to fewer
+bits has its error measured instead, and again on the first calls with each set of weights.
 """
 
 import functools
 import math
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,10 +17,10 @@ from stoker._fx import interpret
 from stoker._graph import expr, model
 from stoker._log import warn_once
 from stoker._runtime import ledger, openmp
-from stoker._runtime.checks import examples, trials, verdicts
+from stoker._runtime.checks import errors, examples, trials, verdicts
 from stoker._runtime.checks.examples import Example
 from stoker._runtime.checks.verdicts import Slower, Verdict
-from stoker._runtime.frozen import NotPrepared
+from stoker._runtime.frozen import NotPrepared, Sample
 from stoker._runtime.tasks import COMPUTE, Task, runner
 from stoker._runtime.variants import Loaded, Symbols, Variants
 from stoker._runtime.weights import Stamp
@@ -32,13 +34,18 @@ _NEGLIGIBLE = 50e-6
 
 
 class Checker:
-    def __init__(self, variants: Variants) -> None:
+    def __init__(self, variants: Variants, step_up: errors.StepUp) -> None:
         self.variants, self.graph, self.settings = variants, variants.graph, variants.settings
         self._example: Example | None = None
+        self._meter = errors.Meter(variants, step_up)
 
     @functools.cached_property
+    def _unnoticed(self) -> bool:
+        return examples.runs_unnoticed(self.graph)
+
+    @property
     def _in_background(self) -> bool:
-        return self.settings.verify is None and examples.runs_unnoticed(self.graph)
+        return self.settings.verify is None and self._unnoticed
 
     def expect(self, symbols: Symbols, args: Sequence[Any]) -> None:
         """Keep this call for the code that is on its way."""
@@ -53,7 +60,9 @@ class Checker:
         """Put newly loaded code in the table, with the checks that it still has to pass."""
         verify, example = self.settings.verify, self._example
         verdict = verdicts.read(self.settings.home, loaded.variant) if verify is None else None
-        if verdict is not None:
+        if loaded.rounds and not self._unnoticed:
+            self.variants.add(replace(loaded, trials=CALLS))
+        elif verdict is not None and (verdict.error or 0) <= self.settings.tolerance:
             if not self._rejects(verdict):
                 self.variants.add(replace(loaded, slow=self._slow_sizes(verdict)))
         elif example and expr.hold(loaded.variant.guards, example.symbols):
@@ -64,6 +73,13 @@ class Checker:
         else:
             self.variants.add(replace(loaded, trials=0 if verify is False else CALLS))
 
+    def sampler(self, loaded: Loaded, symbols: Symbols) -> Sample | None:
+        if not (loaded.rounds and self._unnoticed):
+            return None
+        # The table holds the result, and must not keep itself alive through it.
+        sample = weakref.WeakMethod(self._sample)
+        return lambda args: alive(loaded, symbols, args) if (alive := sample()) else None
+
     def trial(
         self, loaded: Loaded, symbols: Symbols, args: list[Any], uncompiled: trials.Uncompiled
     ) -> Sequence[Any]:
@@ -73,11 +89,14 @@ class Checker:
             loaded.frozen.inputs(args, self.settings.waits)
         native = loaded.run(symbols, wait=True)
         try:
-            outcome = trials.run(self.graph, native, uncompiled, args, exacting)
+            outcome = trials.run(self.graph, native, uncompiled, args, exacting, loaded.rounds)
         except Exception:
             row.eager_calls += 1
             raise
-        verdict = Verdict(outcome.difference)
+        if outcome.error is not None and not self._meter.accepts(outcome.error, symbols, args):
+            row.eager_calls += 1
+            return outcome.results
+        verdict = Verdict(outcome.difference, error=outcome.error)
         if outcome.conclusive and not exacting:
             verdicts.write(self.settings.home, loaded.variant, verdict)
         if outcome.conclusive and self._rejects(verdict):
@@ -95,18 +114,27 @@ class Checker:
             runner.start()
         return outcome.results
 
+    def _sample(self, loaded: Loaded, symbols: Symbols, args: list[Any]) -> None:
+        example = Example(self.graph, symbols, args)
+        if example.is_kept:
+            runner.add(Task(COMPUTE, None, lambda: self._verdict(loaded, example, timed=False)))
+            runner.start()
+        elif self.variants.row.error is None:
+            self.variants.change(loaded.variant, trials=1)
+
     def _check_example(self, loaded: Loaded, example: Example) -> None:
         try:
-            if (verdict := self._verdict(loaded, example)) is not None:
+            if (verdict := self._verdict(loaded, example, self._minds_speed)) is not None:
                 verdicts.write(self.settings.home, loaded.variant, verdict)
                 if not self._rejects(verdict):
                     self.variants.change(loaded.variant, trials=0, slow=self._slow_sizes(verdict))
         finally:
             self.variants.change(loaded.variant, held=False)
 
-    def _verdict(self, loaded: Loaded, example: Example) -> Verdict | None:
-        """None if the weights went or changed meanwhile. A call is then checked instead."""
-        if (found := example.inputs()) is None:
+    def _verdict(self, loaded: Loaded, example: Example, timed: bool) -> Verdict | None:
+        """None if the graph has stepped up, or if the weights went or changed meanwhile. A call is
+        then checked instead."""
+        if self.variants.table.closed or (found := example.inputs()) is None:
             return None
         (args, weights), written = found, model.mutated_inputs(self.graph)
         held, stamp = [weight.untyped_storage() for weight in weights], Stamp(weights)
@@ -119,11 +147,11 @@ class Checker:
                 if loaded.frozen:
                     loaded.frozen.inputs(args, wait=True)
                 _ = uncompiled.program
-                outcome = trials.run(self.graph, native, uncompiled, inputs(), exacting=False)
+                outcome = trials.run(self.graph, native, uncompiled, inputs(), False, loaded.rounds)
                 ratio = outcome.ratio if outcome.conclusive and not outcome.difference else 0
-                if ratio > _SLOWER and self._minds_speed:
+                if ratio > _SLOWER and timed:
                     ratio = _ratio(native, uncompiled, inputs, time.thread_time)
-            if ratio > _SLOWER and self._minds_speed:
+            if ratio > _SLOWER and timed:
                 # By the clock, pauses would count.
                 unpaused = interpret.Uncompiled(self.graph.body)
                 ratio = min(ratio, _ratio(native, unpaused, inputs, time.perf_counter))
@@ -133,9 +161,13 @@ class Checker:
         if not outcome.conclusive or not stamp.holds(weights):
             return None
         del held
-        slow = ratio > _SLOWER and self._minds_speed
+        if (error := outcome.error) is not None and not self._meter.accepts(
+            error, example.symbols, args
+        ):
+            return None
+        slow = ratio > _SLOWER and timed
         slower = Slower(verdicts.this_host(), example.symbols, ratio) if slow else None
-        return Verdict(outcome.difference, slower)
+        return Verdict(outcome.difference, slower, error)
 
     @property
     def _minds_speed(self) -> bool:

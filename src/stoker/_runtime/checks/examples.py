@@ -24,6 +24,10 @@ class Example:
         self._weights = WeakWeights((place, args[place]) for place in lasting)
         self._args = detached(graph, args)
 
+    @property
+    def is_kept(self) -> bool:
+        return self._args is not None
+
     def inputs(self) -> tuple[list[Any], list[torch.Tensor]] | None:
         """All inputs, and the weights among them. None once the model has gone."""
         places = list(self._weights.references)

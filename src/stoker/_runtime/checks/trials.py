@@ -14,7 +14,7 @@ from stoker._fx import interpret, names
 from stoker._graph import model, ops
 from stoker._graph.model import Graph
 from stoker._log import log
-from stoker._runtime.checks import differences
+from stoker._runtime.checks import differences, errors
 from stoker._runtime.checks.examples import with_copies
 from stoker._targets import NativeError, Run
 from stoker._torch.tensors import pytree, uncounted_writes
@@ -31,6 +31,8 @@ class Outcome:
     difference: str | None = None
     # The CPU time that this thread spent in native code, over that in the uncompiled graph.
     ratio: float = 0
+    # For code that rounds to fewer bits, this is measured in place of a difference.
+    error: float | None = None
 
 
 class _Tape:
@@ -66,13 +68,13 @@ def _cloned(values: Any) -> Any:
 
 
 def run(
-    graph: Graph, native: Run, uncompiled: Uncompiled, args: list[Any], exacting: bool
+    graph: Graph, native: Run, uncompiled: Uncompiled, args: list[Any], exacting: bool, rounds: bool
 ) -> Outcome:
     """`exacting` is verify=True, under which custom operators run in both, natively first."""
     gpus = {arg.device for arg in args if torch.is_tensor(arg) and arg.is_cuda}
     # A graph names no GPU by its index, so it runs on the current one.
     with torch.cuda.device(*gpus) if gpus else contextlib.nullcontext():
-        return _run(graph, native, uncompiled, args, exacting, gpus)
+        return _run(graph, native, uncompiled, args, exacting, rounds, gpus)
 
 
 def _run(
@@ -81,6 +83,7 @@ def _run(
     uncompiled: Uncompiled,
     args: list[Any],
     exacting: bool,
+    rounds: bool,
     gpus: set[torch.device],
 ) -> Outcome:
     written = sorted(model.mutated_inputs(graph))
@@ -140,7 +143,8 @@ def _run(
         compared = [name for name in expected if isinstance(name, str)]
         with interpret.as_traced():
             pairs = [actual[name] for name in compared], [expected[name] for name in compared]
-            found = differences.find(*pairs, rerun, lenient=not exacting)
+            found = None if rounds else differences.find(*pairs, rerun, lenient=not exacting)
+            outcome.error = errors.error_of(*pairs) if rounds else None
         outcome.conclusive = True
         outcome.difference = f"in {compared[found[0]]}, {found[1]}" if found else None
     except NativeError as error:

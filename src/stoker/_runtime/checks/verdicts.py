@@ -24,6 +24,8 @@ class Slower(msgspec.Struct, frozen=True):
 class Verdict(msgspec.Struct, frozen=True):
     difference: str | None = None
     slower: Slower | None = None
+    # For code that rounds to fewer bits, with the weights and inputs that it was checked on.
+    error: float | None = None
 
 
 def read(home: Path, variant: Variant) -> Verdict | None:

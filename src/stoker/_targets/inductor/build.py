@@ -23,20 +23,24 @@ from stoker._torch.inductor import container, fallbacks, pipeline, source
 class _Generated(NamedTuple):
     manifest: Manifest
     code: str
-    prepare: Graph | None
+    optimised: passes.Optimised
 
 
 def build(graph: Graph, request: BuildRequest) -> Built:
     platform.compiler()
     if request.parts.gpu:
         return _build_for_gpu(graph, request)
-    assumed, (manifest, code, prepare) = symbolic.for_any_size(
+    assumed, (manifest, code, optimised) = symbolic.for_any_size(
         graph, request.hints, lambda hints: _generate(graph, hints, request)
     )
-    library = toolchain.compile_library(code, request.platform)
+    library = toolchain.compile_library(code, request.platform, optimised.has_fewer_bits)
     blobs = {"library": library, "manifest": codec.pack(manifest)}
+    if optimised.prepare:
+        blobs["prepare"] = codec.pack(optimised.prepare)
+    if optimised.precision != "full":
+        blobs["precision"] = optimised.precision.encode()
     return Built(
-        blobs=blobs | ({"prepare": codec.pack(prepare)} if prepare else {}),
+        blobs=blobs,
         notes={"cpp": code.encode()},
         guards=assumed.guards(),
         needs=platform.runtime_needs(library),
@@ -79,17 +83,17 @@ def _generate(
         return source.part(_job(function, request.platform, request.parts.options), name)
 
     def with_options(given: Mapping[str, Any]) -> tuple[symbolic.Guarded, _Generated]:
-        optimised, prepare = passes.optimise(graph, hints, request.platform, given)
-        if cuts := repeats.cuts(optimised):
+        optimised = passes.optimise(graph, hints, request.platform, given)
+        if cuts := repeats.cuts(optimised.graph):
             try:
-                code, manifest = (pieces := Pieces(optimised, hints, lower)).build(cuts)
-                return pieces, _Generated(manifest, code, prepare)
+                code, manifest = (pieces := Pieces(optimised.graph, hints, lower)).build(cuts)
+                return pieces, _Generated(manifest, code, optimised)
             except Exception as error:
                 print(f"Building the graph whole, after: {describe(error)}")
-        function = Function(symbolic.Examples(optimised, hints))
+        function = Function(symbolic.Examples(optimised.graph, hints))
         with function.examples.oblivious():
             code = source.generate(_job(function, request.platform, request.parts.options))
-        return function.examples, _Generated(function.manifest(), code, prepare)
+        return function.examples, _Generated(function.manifest(), code, optimised)
 
     try:
         return with_options(request.parts.options)

@@ -18,6 +18,8 @@ LINEAR, CONVOLVE, ATTEND = "kernel:linear", "kernel:convolve", "kernel:attend"
 RNN, PACKED_RNN = "stoker.rnn.default", "kernel:recur"
 # The width of a packed panel, as in native/vector.h. Passes use the kernels on these platforms.
 PANELS = {"x86-64-v3": 16, "x86-64-v4": 32}
+# What a graph may compute in. The kernels themselves take and give float32.
+DTYPES = (torch.float32, torch.bfloat16)
 NAMESPACE = "stoker_kernel"
 
 
@@ -130,13 +132,19 @@ def recur(
     bidirectional: bool,
     layout: Layout = Layout.BY_OUTPUT,
 ) -> Any:
+    def taken(tensor: Tensor | None) -> Tensor | None:
+        is_packed = layout == Layout.PACKED and any(tensor is w and w.dim() > 1 for w in weights)
+        widens = tensor is not None and tensor.dtype == torch.bfloat16 and not is_packed
+        return dense(tensor.float() if tensor is not None and widens else tensor)
+
     # Five places for each direction: two weights, two biases and a projection.
     places: list[Tensor | None] = []
     each = len(weights) // (1 + bidirectional)
     for own in (weights[:each], weights[each:]):
         places += [*own[:2], *[None] * (0 if bias else 2), *own[2:], *[None] * 5][:5]
-    tensors = map(dense, (x, batch_sizes, h, c))
-    return _ops.recur(*tensors, recurrent.MODES.index(mode), int(layout), *map(dense, places))
+    tensors = map(taken, (x, batch_sizes, h, c))
+    results = _ops.recur(*tensors, recurrent.MODES.index(mode), int(layout), *map(taken, places))
+    return tuple(result.to(x.dtype) for result in results)
 
 
 def _require(condition: Any) -> None:

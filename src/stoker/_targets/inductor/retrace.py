@@ -31,9 +31,9 @@ class _Lowering(interpret.Lowering):
             return site
         if node.op in sequences.REWRITES:
             return sequences.REWRITES[node.op]
-        # stoker's kernel for a recurrent layer goes forwards, in float32.
+        # stoker's kernel for a recurrent layer goes only forwards.
         if node.op == kernels.RNN:
-            return lambda x, *rest: (kernels.recur if x.dtype == torch.float32 else site)(x, *rest)
+            return lambda x, *rest: (kernels.recur if x.dtype in kernels.DTYPES else site)(x, *rest)
         if node.op in ops.OWN:
             return site
         if node.op in ops.tensor_ops():

@@ -37,10 +37,10 @@ _CAPABILITIES = {
 }
 
 
-def compile_library(source: str, platform: str) -> bytes:
+def compile_library(source: str, platform: str, has_fewer_bits: bool) -> bytes:
     """Builds in the current folder. Its paths stay out of the library, which is reproducible."""
     called = {file for name, file in _KERNELS.items() if f"stoker::{name}(" in source}
-    objects = _objects(["product", *sorted(called)] if called else [])
+    objects = _objects([*_product(has_fewer_bits), *sorted(called)] if called else [])
     objects["runtime.o"] = ("-c", "runtime.cpp")
     header = (*GENERATED_FLAGS, "-x", "c++-header", "prelude.h")
     folder = _make(platform, {"prelude.h.gch": header, **objects})
@@ -62,10 +62,12 @@ def runtime_library(platform: str) -> bytes:
     return (folder / "runtime.so").read_bytes()
 
 
-def timed_library(platform: str) -> Path:
+def timed_library(platform: str, has_fewer_bits: bool) -> Path:
     """The matrix product alone, for this worker to load."""
-    _make(platform, _objects(["product"]))
-    return _make(platform, {"product.so": ("-shared", "product.o")}) / "product.so"
+    files = _product(has_fewer_bits)
+    objects, name = _objects(files), f"{files[-1]}.so"
+    _make(platform, objects)
+    return _make(platform, {name: ("-shared", *objects)}) / name
 
 
 @functools.cache
@@ -81,6 +83,10 @@ def kit(platform: str) -> Path:
         if not (folder / path.name).exists():
             write_atomically(folder / path.name, path.read_bytes())
     return folder
+
+
+def _product(has_fewer_bits: bool) -> list[str]:
+    return ["panels", "product", *["rounded"] * has_fewer_bits]
 
 
 def _objects(kernels: Sequence[str]) -> dict[str, Sequence[str]]:

@@ -19,32 +19,44 @@ _MOST_ROWS, _MOST_COLUMNS = 256, 4096
 _ROUNDS = 5
 # A near tie goes to stoker's kernel, which fuses what follows and scales better over threads.
 _MARGIN = 0.9
+# With a packed weight and a fused epilogue, stoker makes up for any smaller lead.
+_FAR_AHEAD = 0.6
 
 
 def blas_is_faster(platform: str, m: int, n: int, depth: int, layout: Layout) -> bool:
-    """Each shape is measured once on a machine. Code for another CPU level is not measured."""
-    if platform != host_platforms()[0]:
-        return False
-    rows = min(1 << max(m - 1, 0).bit_length(), _MOST_ROWS)
-    return _verdict(platform, rows, min(n, _MOST_COLUMNS), min(depth, _MOST_COLUMNS), layout)
+    sizes = min(n, _MOST_COLUMNS), min(depth, _MOST_COLUMNS)
+    return _ratio(platform, _rows(m), *sizes, layout, torch.float32) < _MARGIN
+
+
+def torch_has_matrix_unit(platform: str, m: int) -> bool:
+    """Whether torch multiplies bfloat16 far faster than stoker does, as it does with AMX."""
+    return _ratio(platform, _rows(m), 512, 512, Layout.BY_OUTPUT, torch.bfloat16) < _FAR_AHEAD
+
+
+def _rows(m: int) -> int:
+    return min(1 << max(m - 1, 0).bit_length(), _MOST_ROWS)
 
 
 @functools.cache
-def _verdict(platform: str, m: int, n: int, depth: int, layout: Layout) -> bool:
-    path = toolchain.kit(platform) / "timings" / f"{m}x{n}x{depth}-{layout.name}"
+def _ratio(platform: str, m: int, n: int, depth: int, layout: Layout, dtype: torch.dtype) -> float:
+    """Each shape is measured once on a machine. Code for another CPU level is not measured."""
+    if platform != host_platforms()[0]:
+        return 1
+    path = toolchain.kit(platform) / "timings" / f"{m}x{n}x{depth}-{layout.name}-{dtype}"
     with contextlib.suppress(OSError, ValueError):
-        return float(path.read_text()) < _MARGIN
+        return float(path.read_text())
     x, out = torch.full((m, depth), 0.5), torch.empty(m, n)
-    weight = torch.full((depth, n), 0.5)
+    weight, narrow = torch.full((depth, n), 0.5, dtype=dtype), dtype == torch.bfloat16
     if layout == Layout.BY_OUTPUT:
         weight = weight.view(n, depth).t()
-    own = ctypes.CDLL(str(toolchain.timed_library(platform))).stoker_multiply
-    words = (m, n, depth, x.data_ptr(), weight.data_ptr(), layout, out.data_ptr())
+    own = ctypes.CDLL(str(toolchain.timed_library(platform, narrow))).stoker_multiply
+    words = (m, n, depth, x.data_ptr(), weight.data_ptr(), layout, narrow, out.data_ptr())
     arguments = [ctypes.c_int64(word) for word in words]
-    blas, ours = _best_times(lambda: torch.mm(x, weight, out=out), lambda: own(*arguments))
+    theirs = functools.partial(torch.mm, x.to(dtype), weight, out=out.to(dtype))
+    blas, ours = _best_times(theirs, lambda: own(*arguments))
     print(f"{path.name}: the BLAS takes {blas / ours:.2f} of stoker's time")
     write_atomically(path, str(blas / ours).encode())
-    return blas / ours < _MARGIN
+    return blas / ours
 
 
 def _best_times(*contenders: Callable[[], object]) -> list[float]:

@@ -1,5 +1,6 @@
 // stoker's own float32 operators, as generated code calls them. kernels.py declares each to
-// Inductor. Tensors are contiguous unless said otherwise, and an absent one is null.
+// Inductor. Tensors are contiguous unless said otherwise, and an absent one is null. A weight may
+// have fewer bits, which its dtype says.
 #pragma once
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 

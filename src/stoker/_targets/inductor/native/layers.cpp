@@ -41,8 +41,15 @@ void winograd(Image in, const Product& whole, int64_t height, int64_t width) {
   const int64_t in_size = most * c + 16, out_size = most * wide + 16;
   const Epilogue epilogue = whole.epilogue;
   float* const result = whole.out;
+  Product filter{ceil_div(patches, blocks), 16 * panels * kPanel, c, nullptr, c, whole.w, 0, kPacked,
+                 nullptr, wide};
+  filter.format = whole.format;
+  const bool at_once = !filter.is_ready() && !is_rounded(filter) && most < 60 && blocks > 4;
+  const Scratch widened(at_once ? filter.packed_size() : 0);
+  if (at_once) pack(filter, widened.get(), threads);
+  const int64_t floats = 16 * (in_size + out_size) + filter.scratch_size();
 
-  share(blocks * groups, threads, 16 * (in_size + out_size), [=](int64_t index, float* inputs) {
+  share(blocks * groups, threads, floats, [=](int64_t index, float* inputs) {
     float* const sums = inputs + 16 * in_size;
     const int64_t b = index % blocks, g = index / blocks;
     const int64_t first = patches * b / blocks, count = patches * (b + 1) / blocks - first;
@@ -68,9 +75,11 @@ void winograd(Image in, const Product& whole, int64_t height, int64_t width) {
       }
     }
     for (int64_t point = 0; point < 16; point++) {
-      const float* w = whole.w + (point * panels * kPanel + begin) * c;
-      multiply_here({count, ceil_div(columns, kPanel) * kPanel, c, inputs + point * in_size, c, w,
-                     0, kPacked, sums + point * out_size, wide});
+      Product p = filter;
+      p.m = count, p.n = ceil_div(columns, kPanel) * kPanel;
+      p.x = inputs + point * in_size, p.out = sums + point * out_size;
+      p.w += (point * panels + begin / kPanel) * p.panel_size();
+      multiply_here(p, sums + 16 * out_size);
     }
     for (int64_t i = 0; i < count; i++) {
       const int64_t image = (first + i) / each, at = (first + i) % each;
@@ -100,9 +109,11 @@ void winograd(Image in, const Product& whole, int64_t height, int64_t width) {
 void linear(Handle x, Handle weight, int64_t layout, int64_t n, Handle scale, Handle shift,
             Handle residual, bool relu, Handle* out) {
   const int64_t m = sizes_of(x)[0], depth = sizes_of(x)[1];
-  multiply({m, n, depth, data_of(x), depth, data_of(weight), layout == kByInput ? n : depth,
+  Product p{m, n, depth, data_of(x), depth, data_of(weight), layout == kByInput ? n : depth,
             Layout(layout), allocate({m, n}, out), n,
-            {data_of(scale), data_of(shift), data_of(residual), relu}});
+            {data_of(scale), data_of(shift), data_of(residual), relu}};
+  p.format = format_of(weight);
+  multiply(p);
 }
 
 void convolve(Handle x, Handle weight, int64_t layout, int64_t n, Handle scale, Handle shift,
@@ -120,6 +131,7 @@ void convolve(Handle x, Handle weight, int64_t layout, int64_t n, Handle scale, 
   Product p{in.batch * height * width, n, depth, in.data, c, data_of(weight), depth, Layout(layout),
             allocate({in.batch, height, width, n}, out), n,
             {data_of(scale), data_of(shift), data_of(residual), relu}};
+  p.format = format_of(weight);
   if (p.m == 0) return;
 
   if (layout == kWinograd) full_h += height % 2, full_w += width % 2;
@@ -139,7 +151,7 @@ void convolve(Handle x, Handle weight, int64_t layout, int64_t n, Handle scale, 
     for (int64_t x = 0; x < (dilation_w == 1 ? 1 : kernel_w); x++)
       runs.push_back((y * dilation_h * full_w + x * dilation_w) * c);
   p.x = in.data, p.rows = rows.data(), p.run_starts = runs.data(), p.runs = runs.size();
-  p.taps = taps;
+  p.taps = taps, p.pixels = in.batch * full_h * full_w;
   multiply(p);
 }
 

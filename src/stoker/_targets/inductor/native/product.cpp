@@ -1,28 +1,13 @@
-#include "product.h"
-
-#if defined(__AVX2__)
-#include <xmmintrin.h>
-#endif
+// The float32 kernels.
+#include "tiles.h"
 
 namespace stoker {
 namespace {
 
 // Terms are added in runs of this many, which keeps the rounding error as low as a BLAS's.
 constexpr int64_t kChunk = 256;
-// The cache lines in one row of a panel.
-constexpr int kLines = ceil_div(kPanel, 16);
 // Panels that one row reads side by side.
 constexpr int kStreams = 8;
-
-struct Range {
-  int64_t begin, end;
-};
-
-// The next panel's weights, which are fetched from memory bit by bit during this one.
-struct Ahead {
-  const char* at;
-  int64_t step;
-};
 
 // Adds `count` terms to a tile's totals. On its own, so that the compiler spills none of the sums.
 template <int R>
@@ -49,9 +34,7 @@ template <int R>
   };
   int64_t k = 0;
   for (; k + 4 <= count; k += 4) {
-    __builtin_prefetch(ahead.at, 0, 2);
-    if (kLines > 1 && ahead.step > 64) __builtin_prefetch(ahead.at + 64, 0, 2);
-    ahead.at += ahead.step;
+    ahead.fetch();
     step(k, sets[0]), step(k + 1, sets[1 % kSets]);
     step(k + 2, sets[2 % kSets]), step(k + 3, sets[3 % kSets]);
   }
@@ -69,45 +52,23 @@ template <int R>
 
 template <int R>
 void tile(const Product& p, int64_t row, int64_t column, const float* w, Ahead ahead) {
-  // Copies, since the compiler must assume that a store to `out` changes `p`.
-  const Epilogue epilogue = p.epilogue;
-  const int64_t stride = p.out_stride, left = p.n - column;
-  float* const out = p.out;
+  const Tile<R> results(p, row, column);
   const float* x[R];
 #pragma GCC unroll 8
-  for (int r = 0; r < R; r++) {
-    x[r] = p.x + (p.rows ? p.rows[row + r] : (row + r) * p.x_stride);
-    for (int line = 0; line < kLines; line++) {
-      const int64_t at = (row + r) * stride + column + 16 * line;
-      __builtin_prefetch(out + at, 1);
-      if (epilogue.residual) __builtin_prefetch(epilogue.residual + at);
-    }
-  }
+  for (int r = 0; r < R; r++) x[r] = p.x + (p.rows ? p.rows[row + r] : (row + r) * p.x_stride);
   alignas(64) float totals[R * kPanel];
-  const bool direct = left >= kPanel && p.depth <= kChunk && epilogue.is_empty();
-  float* const sums = direct ? out + row * stride + column : totals;
+  const bool direct = p.n - column >= kPanel && p.depth <= kChunk && p.epilogue.is_empty();
+  float* const sums = direct ? p.out + row * p.out_stride + column : totals;
+  const int64_t stride = direct ? p.out_stride : kPanel;
   const int64_t length = p.runs == 1 ? p.depth : p.depth / p.runs;
   for (int64_t run = 0; run < p.runs; run++)
     for (int64_t k = 0; k < length; k += kChunk) {
       const int64_t count = std::min(kChunk, length - k);
-      add_terms<R>(x, k + (p.rows ? p.run_starts[run] : 0), count, w, ahead, sums,
-                   direct ? stride : kPanel, !run && !k);
+      add_terms<R>(x, k + (p.rows ? p.run_starts[run] : 0), count, w, ahead, sums, stride,
+                   !run && !k);
       w += count * kPanel, ahead.at += count / 4 * ahead.step;
     }
-  if (direct) return;
-  for (int64_t half = 0; half < std::min<int64_t>(left, kPanel); half += kLanes) {
-    Vec values[R];
-#pragma GCC unroll 8
-    for (int r = 0; r < R; r++) values[r] = load(totals + r * kPanel + half);
-    if (left - half >= kLanes) {
-      epilogue.finish(values, out, row * stride, stride, column + half, kLanes);
-    } else {
-#pragma GCC unroll 1
-      for (int r = 0; r < R; r++)
-        epilogue.finish(load(totals + r * kPanel + half), out, (row + r) * stride, column + half,
-                        left - half);
-    }
-  }
+  if (!direct) results.write(totals);
 }
 
 template <int R = kRows>
@@ -118,84 +79,15 @@ void tile_of(int64_t rows, const Product& p, int64_t row, int64_t column, const 
   tile<R>(p, row, column, w, ahead);
 }
 
-// Four terms of kLanes rows, as four vectors.
-inline void transpose(const float* from, int64_t stride, Vec (&terms)[4]) {
-#if defined(__AVX2__)
-  Vec in[4];
-  Ints low, high, first, second;
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; lane++) {
-    const int quad = lane / 4 * 4, at = lane % 4;
-    low[lane] = quad + at / 2 + at % 2 * kLanes, high[lane] = low[lane] + 2;
-    first[lane] = quad + at % 2 + at / 2 * kLanes, second[lane] = first[lane] + 2;
-  }
-#pragma GCC unroll 4
-  for (int r = 0; r < 4; r++) {
-    const auto pair = [&](int row) {
-      const __m128 a = _mm_loadu_ps(from + row * stride);
-      const __m128 b = _mm_loadu_ps(from + (row + 4) * stride);
-      typedef float Eight __attribute__((vector_size(32)));
-      Eight both;
-      asm("vinsertf128 $1, %2, %t1, %0" : "=x"(both) : "x"(a), "xm"(b));
-      return both;
-    };
-#if defined(__AVX512F__)
-    asm("vinsertf32x8 $1, %2, %g1, %0" : "=v"(in[r]) : "v"(pair(r)), "v"(pair(r + 8)));
-#else
-    in[r] = pair(r);
-#endif
-  }
-  const Vec a = __builtin_shuffle(in[0], in[1], low), b = __builtin_shuffle(in[0], in[1], high);
-  const Vec c = __builtin_shuffle(in[2], in[3], low), d = __builtin_shuffle(in[2], in[3], high);
-  terms[0] = __builtin_shuffle(a, c, first), terms[1] = __builtin_shuffle(a, c, second);
-  terms[2] = __builtin_shuffle(b, d, first), terms[3] = __builtin_shuffle(b, d, second);
-#else
-  for (int k = 0; k < 4; k++)
-    for (int lane = 0; lane < kLanes; lane++) terms[k][lane] = from[lane * stride + k];
-#endif
-}
-
-void pack_panel(const Product& p, int64_t panel, float* to) {
-  const int64_t column = panel * kPanel, depth = p.depth, stride = p.w_stride, taps = p.taps;
-  if (p.layout == kByInput) {
-    const float* from = p.w + column;
-    const int64_t count = p.n - column;
-    for (int64_t k = 0; k < depth; k++, from += stride, to += kPanel) {
-      store(to, load(from, count));
-      store(to + kLanes, load(from + kLanes, count - kLanes));
-    }
-    return;
-  }
-  const int64_t channels = depth / taps;
-  for (int64_t half = 0; half < kPanel; half += kLanes) {
-    const float* from = p.w + (column + half) * stride;
-    const int64_t count = p.n - column - half;
-    int64_t k = 0, tap = 0, channel = 0;
-    const auto put = [&](Vec terms) {
-      store(to + (tap * channels + channel) * kPanel + half, terms);
-      if (++tap == taps) tap = 0, channel++;
-    };
-    for (; count >= kLanes && k + 4 <= depth; k += 4) {
-      Vec terms[4];
-      transpose(from + k, stride, terms);
-      put(terms[0]), put(terms[1]), put(terms[2]), put(terms[3]);
-    }
-    for (; k < depth; k++) {
-      float terms[kLanes];
-      for (int lane = 0; lane < kLanes; lane++)
-        terms[lane] = lane < count ? from[lane * stride + k] : 0;
-      put(load(terms));
-    }
-  }
-}
-
 // Few rows by a kByOutput weight: dot products, four weight rows at a time.
+template <typename Weight>
 void dots(const Product& p, Range panels) {
   const int64_t end = std::min(p.n, panels.end * kPanel), depth = p.depth;
   for (int64_t column = panels.begin * kPanel; column < end; column += 4) {
     const int64_t count = std::min<int64_t>(4, end - column);
-    const float* w[4];
-    for (int c = 0; c < 4; c++) w[c] = p.w + (column + std::min<int64_t>(c, count - 1)) * p.w_stride;
+    const Weight* w[4];
+    for (int c = 0; c < 4; c++)
+      w[c] = (const Weight*)p.w + (column + std::min<int64_t>(c, count - 1)) * p.w_stride;
     for (int64_t row = 0; row < p.m; row++) {
       const float* x = p.x + row * p.x_stride;
       Vec sum[4][2] = {}, results = {};
@@ -219,6 +111,7 @@ void dots(const Product& p, Range panels) {
 }
 
 // Few rows by a kByInput weight: sums of scaled weight rows, eight at a time.
+template <typename Weight>
 void scaled_rows(const Product& p, Range panels) {
   const int64_t begin = panels.begin * kPanel, end = std::min(p.n, panels.end * kPanel);
   const int64_t stride = p.w_stride;
@@ -226,7 +119,8 @@ void scaled_rows(const Product& p, Range panels) {
     std::fill(p.out + row * p.out_stride + begin, p.out + row * p.out_stride + end, 0.f);
   for (int64_t k = 0; k < p.depth; k += 8)
     for (int64_t row = 0; row < p.m; row++) {
-      const float *x = p.x + row * p.x_stride + k, *w = p.w + k * stride;
+      const float* x = p.x + row * p.x_stride + k;
+      const Weight* w = (const Weight*)p.w + k * stride;
       float* out = p.out + row * p.out_stride;
       const int64_t terms = std::min<int64_t>(8, p.depth - k);
       int64_t at = begin;
@@ -272,69 +166,41 @@ void streams(const Product& p, int64_t panel) {
 }
 
 void block(const Product& p, Range rows, Range panels, float* scratch) {
-  if (p.m <= kFewRows && p.layout != kPacked && !p.rows)
-    return p.layout == kByOutput ? dots(p, panels) : scaled_rows(p, panels);
+  if (p.m <= kFewRows && p.layout != kPacked && !p.rows) {
+    if (p.format == kBfloat16)
+      return p.layout == kByOutput ? dots<BFloat>(p, panels) : scaled_rows<BFloat>(p, panels);
+    return p.layout == kByOutput ? dots<float>(p, panels) : scaled_rows<float>(p, panels);
+  }
   // Only AVX-512 has the registers for it.
-  if (kLanes == 16 && p.m == 1 && p.layout == kPacked && !p.rows)
+  if (kLanes == 16 && p.m == 1 && p.is_ready() && !p.rows)
     for (; panels.end - panels.begin >= kStreams; panels.begin += kStreams)
       streams(p, panels.begin);
-  const int64_t height = rows.end - rows.begin, tiles = ceil_div(height, kRows);
-  const int64_t size = p.depth * kPanel, turns = std::max<int64_t>(p.depth / 4, 1);
   for (int64_t panel = panels.begin; panel < panels.end; panel++) {
-    const float *w = p.w + panel * size, *next = w + size;
-    int64_t step = std::min<int64_t>(64 * kLines, ceil_div(size * sizeof(float), tiles * turns));
-    if (p.layout != kPacked) {
-      pack_panel(p, panel, scratch);
-      w = scratch;
-      next = p.w + (panel + 1) * kPanel * (p.layout == kByOutput ? p.w_stride : 1);
-      if (p.layout == kByInput) step = p.w_stride * sizeof(float);
-    }
-    for (int64_t t = 0, row = rows.begin; t < tiles; t++) {
-      Ahead ahead{reinterpret_cast<const char*>(next) + t * turns * step, step};
-      if (p.layout == kByInput && t >= 4) ahead = {reinterpret_cast<const char*>(w), 0};
-      // Tiles of even height, because a low one leaves the multipliers idle.
-      const int64_t count = ceil_div(rows.end - row, tiles - t);
+    const float* w = p.is_ready() ? p.w + panel * p.depth * kPanel : scratch;
+    if (!p.is_ready()) pack_panel(p, panel, scratch);
+    each_tile(p, rows, panel, p.depth / 4, w, [&](int64_t row, int64_t count, Ahead ahead) {
       tile_of(count, p, row, panel * kPanel, w, ahead);
-      row += count;
-    }
+    });
   }
 }
 
 }  // namespace
 
-void pack(Product& p, float* to, int threads) {
-  share(p.panels(), threads, 0,
-        [&](int64_t panel, float*) { pack_panel(p, panel, to + panel * p.depth * kPanel); });
-  p.w = to, p.layout = kPacked;
-}
-
-void multiply_here(const Product& p) {
-  if (p.m > 0) block(p, {0, p.m}, {0, p.panels()}, nullptr);
+void multiply_here(const Product& p, float* scratch) {
+  if (p.m <= 0) return;
+  is_rounded(p) ? multiply_rounded(p, scratch) : block(p, {0, p.m}, {0, p.panels()}, scratch);
 }
 
 void multiply(Product p) {
   if (p.m == 0 || p.n == 0) return;
-  const int threads = threads_for(std::max<int64_t>(p.m, 4) * p.n * p.depth);
-  // A block of rows meets every panel. Where the weight stays in cache the block is low, so that
-  // the output is written in order.
-  const bool small = p.packed_size() <= 64 << 10;
-  const int64_t tiles = ceil_div(p.m, kRows);
-  int64_t blocks = p.m <= 256 ? 1 : ceil_div(p.m, small ? 24 : 144), groups = 1;
-  if (blocks >= threads) {
-    blocks = std::min(tiles, ceil_div(blocks, threads) * threads);
-  } else {
-    groups = std::min<int64_t>(threads, p.panels());
-    blocks = std::min(tiles, std::max(blocks, threads / groups));
-  }
-  const bool at_once = blocks > 1 && p.layout != kPacked;
+  if (is_rounded(p)) return multiply_rounded(p, nullptr);
+  const Blocks blocks(p);
+  // Widening a panel again for each block costs less than a large weight's trip through memory.
+  const bool at_once = blocks.down > 1 && !p.is_ready() && (p.layout != kPacked || blocks.are_low);
   const Scratch packed(at_once ? p.packed_size() : 0);
-  if (at_once) pack(p, packed.get(), threads);
-  const int64_t floats = p.layout == kPacked ? 0 : p.depth * kPanel;
-  share(blocks * groups, threads, floats, [&](int64_t index, float* scratch) {
-    const int64_t b = index % blocks, g = index / blocks;
-    const Range rows{tiles * b / blocks * kRows, std::min(p.m, tiles * (b + 1) / blocks * kRows)};
-    block(p, rows, {p.panels() * g / groups, p.panels() * (g + 1) / groups}, scratch);
-  });
+  if (at_once) pack(p, packed.get(), blocks.threads);
+  blocks.run(p, p.is_ready() ? 0 : p.depth * kPanel,
+             [&](Range rows, Range panels, float* scratch) { block(p, rows, panels, scratch); });
 }
 
 }  // namespace stoker
@@ -342,6 +208,8 @@ void multiply(Product p) {
 // For the worker, which times this against the BLAS.
 extern "C" __attribute__((visibility("default"))) void stoker_multiply(
     int64_t m, int64_t n, int64_t depth, const float* x, const float* w, stoker::Layout layout,
-    float* out) {
-  stoker::multiply({m, n, depth, x, depth, w, layout == stoker::kByInput ? n : depth, layout, out, n});
+    stoker::Format format, float* out) {
+  stoker::Product p{m, n, depth, x, depth, w, layout == stoker::kByInput ? n : depth, layout, out, n};
+  p.format = format;
+  stoker::multiply(p);
 }

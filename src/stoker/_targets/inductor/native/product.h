@@ -1,4 +1,4 @@
-// One float32 matrix product with a fused epilogue. Every other kernel is built on it.
+// One matrix product with a fused epilogue. Every other kernel is built on it.
 #pragma once
 #include <omp.h>
 
@@ -17,6 +17,20 @@ enum Layout : int64_t {
   kPacked,    // [n / kPanel][depth][kPanel], padded with zeros
   kWinograd,  // 16 packed matrices, one for each point of a transformed 4x4 patch
 };
+
+// What a weight holds. Packed in fewer bits, each tap's terms are padded to whole groups, and a
+// panel's group is a block of vectors. passes/rounding.py makes them.
+enum Format : int64_t {
+  kFloat32,
+  kBfloat16,  // [kGroup / 2][kPanel][2]
+  kInt8,      // the steps as bfloat16 [kLanes][2], then [kGroup / 4][kPanel][4], each plus 128
+};
+constexpr int64_t kGroup = 32;
+
+// The floats that one panel's group has room for.
+constexpr int64_t block_size(Format format) {
+  return format == kInt8 ? kLanes + kGroup / 4 * kPanel : kGroup / 2 * kPanel;
+}
 
 // out = relu(sum * scale + shift + residual), with each part optional.
 struct Epilogue {
@@ -62,7 +76,21 @@ struct Product {
   int64_t runs = 1;
   // A filter's taps. It keeps them innermost, and x keeps its channels innermost.
   int64_t taps = 1;
+  // How many pixels a convolution's x has.
+  int64_t pixels = 0;
+  Format format = kFloat32;
 
+  // Whether the float32 kernel can read the weight as it is.
+  bool is_ready() const { return layout == kPacked && format == kFloat32; }
+  int64_t groups() const { return taps * ceil_div(depth / taps, kGroup); }
+  // In floats, for a packed weight.
+  int64_t panel_size() const {
+    return format == kFloat32 ? depth * kPanel : groups() * block_size(format);
+  }
+  // The scratch space that multiply_here needs for a packed weight.
+  int64_t scratch_size() const {
+    return format == kFloat32 ? 0 : groups() * kGroup * std::max<int64_t>(m, kPanel);
+  }
   int64_t panels() const { return ceil_div(n, kPanel); }
   int64_t packed_size() const { return panels() * depth * kPanel; }
 };
@@ -105,15 +133,25 @@ void share(int64_t count, int threads, int64_t floats, const Task& task) {
   }
 }
 
-// Rewrites the weight as kPacked, into packed_size() floats, and points the product at them.
+// Writes one panel of any weight as packed float32.
+void pack_panel(const Product& product, int64_t panel, float* to);
+
+// Rewrites the whole weight so, into packed_size() floats, and points the product at them.
 void pack(Product& product, float* to, int threads);
 
 // Up to this many rows, reading the weight as it lies is cheaper than packing it.
 constexpr int64_t kFewRows = 3;
 
 // On this thread, for a packed weight or few rows.
-void multiply_here(const Product& product);
+void multiply_here(const Product& product, float* scratch = nullptr);
 
 void multiply(Product product);
+
+// rounded.cpp, which is linked only to graphs that have weights in fewer bits. Where this host has
+// no kernel for them that is faster, they are widened for the float32 kernel.
+[[gnu::weak]] bool has_rounded_kernel(const Product& product);
+[[gnu::weak]] void multiply_rounded(const Product& product, float* scratch_for_this_thread);
+
+inline bool is_rounded(const Product& p) { return p.format != kFloat32 && has_rounded_kernel(p); }
 
 }  // namespace stoker

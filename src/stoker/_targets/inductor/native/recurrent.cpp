@@ -71,14 +71,20 @@ void recur(Handle x, Handle batch_sizes, Handle h0, Handle c0, int64_t mode, int
   std::copy_n(data_of(h0), directions * batch * state, h);
   if (c0) std::copy_n(data_of(c0), directions * batch * hidden, c);
 
-  const auto product = [&](Handle weight, Handle bias, int64_t n, int64_t depth) {
-    return Product{0, n, depth, nullptr, depth, data_of(weight), depth, Layout(layout), nullptr, n,
-                   {nullptr, data_of(bias)}};
-  };
+  // Sequences are independent, so each thread takes some through every step and never waits.
   const int threads = threads_for(rows * gates * state);
+  const int64_t slices = std::clamp<int64_t>(threads / directions, 1, ceil_div(batch, kRows));
+  const int64_t most = ceil_div(batch, slices);
+  const auto product = [&](Handle weight, Handle bias, int64_t n, int64_t depth) {
+    Product p{most, n, depth, nullptr, depth, data_of(weight), depth, Layout(layout), nullptr, n,
+              {nullptr, data_of(bias)}};
+    p.format = format_of(weight);
+    return p;
+  };
   const Scratch given(directions * rows * gates);
   Product recurrences[2], projections[2];
   std::vector<Scratch> packed;
+  int64_t spare = 0;
   for (int64_t d = 0; d < directions; d++) {
     const Direction& own = d ? backward : forward;
     Product inputs = product(own.input_weight, own.input_bias, gates, features);
@@ -86,15 +92,16 @@ void recur(Handle x, Handle batch_sizes, Handle h0, Handle c0, int64_t mode, int
     multiply(inputs);
     recurrences[d] = product(own.state_weight, own.state_bias, gates, state);
     projections[d] = product(own.projection, nullptr, state, hidden);
-    for (Product* each : {recurrences + d, projections + d})
-      if (each->w && layout != kPacked)
+    for (Product* each : {recurrences + d, projections + d}) {
+      if (each->w && !each->is_ready() && !(layout == kPacked && is_rounded(*each)))
         pack(*each, packed.emplace_back(each->packed_size()).get(), threads);
+      spare = std::max(spare, each->scratch_size());
+    }
   }
 
-  // Sequences are independent, so each thread takes some through every step and never waits.
-  const int64_t slices = std::clamp<int64_t>(threads / directions, 1, ceil_div(batch, kRows));
-  const int64_t most = ceil_div(batch, slices);
-  share(directions * slices, threads, most * (gates + hidden), [&](int64_t index, float* kept) {
+  const int64_t floats = most * (gates + hidden) + spare;
+  share(directions * slices, threads, floats, [&](int64_t index, float* scratch) {
+    float* const kept = scratch + spare;
     const int64_t d = index % directions, first = index / directions * most;
     float *const unprojected = kept + most * gates, *const own = h + (d * batch + first) * state;
     Product recurrence = recurrences[d], projection = projections[d];
@@ -102,12 +109,12 @@ void recur(Handle x, Handle batch_sizes, Handle h0, Handle c0, int64_t mode, int
     for (int64_t turn = 0; turn < steps; turn++) {
       const int64_t step = d ? steps - 1 - turn : turn, row = starts[step] + first;
       const int64_t count = recurrence.m = projection.m = std::min(most, starts[step + 1] - row);
-      multiply_here(recurrence);
+      multiply_here(recurrence, scratch);
       for (int64_t i = 0; i < count; i++)
         cell(Mode(mode), hidden, given.get() + (d * rows + row + i) * gates, kept + i * gates,
              (projection.w ? unprojected : own) + i * hidden,
              c0 ? c + (d * batch + first + i) * hidden : nullptr);
-      if (projection.w) multiply_here(projection);
+      if (projection.w) multiply_here(projection, scratch);
       for (int64_t i = 0; i < count; i++)
         std::copy_n(own + i * state, state, result + (row + i) * width + d * state);
     }

@@ -26,6 +26,14 @@ inline const int64_t* strides_of(Handle tensor) {
   return strides;
 }
 
+inline Format format_of(Handle weight) {
+  int32_t dtype = aoti_torch_dtype_float32();
+  if (weight) aoti_torch_get_dtype(weight, &dtype);
+  return dtype == aoti_torch_dtype_float32() ? kFloat32
+         : dtype == aoti_torch_dtype_uint8() ? kInt8
+                                             : kBfloat16;
+}
+
 // A new contiguous float32 tensor.
 template <size_t kRank>
 float* allocate(const int64_t (&sizes)[kRank], Handle* out) {

@@ -7,18 +7,24 @@
 namespace stoker {
 
 // kernels.py has the same widths, because it packs weights for them.
-#if defined(__AVX512F__)
-constexpr int kLanes = 16, kRows = 8;
+#if defined(STOKER_LANES)
+constexpr int kLanes = STOKER_LANES;
+#elif defined(__AVX512F__)
+constexpr int kLanes = 16;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kRows = 6;
+constexpr int kLanes = 8;
 #else
-constexpr int kLanes = 4, kRows = 6;
+constexpr int kLanes = 4;
 #endif
+constexpr int kRows = kLanes == 16 ? 8 : 6;
 // A tile of kRows by kPanel results stays in registers.
 constexpr int kPanel = 2 * kLanes;
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+// The upper half of a float.
+enum class BFloat : uint16_t {};
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -35,6 +41,32 @@ inline Vec load(const float* from, int64_t count = kLanes, float rest = 0) {
   float part[kLanes];
   for (int lane = 0; lane < kLanes; lane++) part[lane] = lane < count ? from[lane] : rest;
   return load(part);
+}
+
+inline float widened(float value) { return value; }
+inline float widened(BFloat value) { return __builtin_bit_cast(float, uint32_t(value) << 16); }
+
+inline Vec load(const BFloat* from, int64_t count = kLanes) {
+  if (count < kLanes) {
+    BFloat part[kLanes];
+    for (int lane = 0; lane < kLanes; lane++) part[lane] = lane < count ? from[lane] : BFloat{};
+    return load(part);
+  }
+  uint16_t __attribute__((vector_size(2 * kLanes))) halves;
+  std::memcpy(&halves, from, sizeof halves);
+#if defined(__AVX2__)
+  // GCC widens each half of the vector by itself.
+  Bits wide;
+  asm("vpmovzxwd %1, %0" : "=v"(wide) : "vm"(halves));
+  return (Vec)(wide << 16);
+#else
+  return (Vec)(__builtin_convertvector(halves, Bits) << 16);
+#endif
+}
+
+// Each lane of `pairs` holds two bfloat16 values. This gives the first or the second of each.
+inline Vec of_pairs(Vec pairs, int which) {
+  return (Vec)(which ? (Bits)pairs & 0xFFFF0000 : (Bits)pairs << 16);
 }
 
 inline void store(float* to, Vec value, int64_t count = kLanes) {

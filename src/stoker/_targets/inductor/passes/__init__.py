@@ -1,6 +1,9 @@
 """Small named passes that put stoker's own kernels into a CPU graph before Inductor sees it."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
 
 from stoker._graph.model import Graph, Tensor
 from stoker._protocol.options import Value
@@ -10,28 +13,43 @@ from stoker._targets.inductor import kernels
 from stoker._targets.inductor.passes import epilogues, lowering, packing
 
 
+class Optimised(NamedTuple):
+    graph: Graph
+    # Under `freeze`, the graph that prepares the further inputs of the first.
+    prepare: Graph | None = None
+    # The least that the `precision` option has rounded any layer to.
+    precision: str = "full"
+    # Whether any kernel gets a weight that is not float32.
+    has_fewer_bits: bool = False
+
+
 def optimise(
     graph: Graph, hints: Sequence[int], platform: str, options: Mapping[str, Value]
-) -> tuple[Graph, Graph | None]:
-    """The graph to compile and, under `freeze`, the graph that prepares its further inputs."""
+) -> Optimised:
     has_weights = any(isinstance(i, Tensor) and i.role != "argument" for i in graph.inputs)
     if not has_weights and all(node.op != lowering.ATTENTION for node in graph.body.nodes):
-        return graph, None
+        return Optimised(graph)
     draft, freeze = Draft(graph, hints), bool(options.get("freeze"))
+    hoists = freeze and not draft.addresses_memory()
+    allowed, reached = str(options.get("precision", "full")), "full"
     if platform in kernels.PANELS:
         any_layout = options.get("layout_optimization", True) and not draft.layout_matters()
         # Where the user lets torch round products to bfloat16, only its own kernels do.
-        if graph.switches.get("matmul") != "bf16":
-            lowering.lower_matmuls(draft, None if freeze else platform)
-        if any_layout and graph.switches.get("conv") != "bf16":
-            lowering.lower_convolutions(draft)
+        if graph.switches.get("matmul") != "bf16" or allowed != "full":
+            lowering.lower_matmuls(draft, platform, measures=not freeze)
+        if any_layout and allowed != "full":
+            lowering.lift_convolutions(draft)
+        if any_layout and (graph.switches.get("conv") != "bf16" or allowed != "full"):
+            lowering.lower_convolutions(draft, platform)
         if any_layout:
-            lowering.lower_attention(draft)
+            lowering.lower_attention(draft, platform)
         if options.get("epilogue_fusion", True):
             epilogues.fuse_epilogues(draft)
-        if freeze and not draft.addresses_memory():
+        if hoists:
             if any_layout:
                 packing.merge_projections(draft)
-            packing.prepack(draft, kernels.PANELS[platform])
-    prepare = hoist_weights(draft) if freeze else None
-    return draft.finished(), prepare
+            reached = packing.prepack(draft, kernels.PANELS[platform], allowed)
+    prepare = hoist_weights(draft) if hoists else None
+    weights = (w for call in draft.calls if ":" in call.op for w in call.operands() if w.fixed)
+    narrow = any(torch.is_tensor(w.example) and w.example.itemsize < 4 for w in weights)
+    return Optimised(draft.finished(), prepare, reached, narrow)

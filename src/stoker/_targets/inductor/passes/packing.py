@@ -2,10 +2,12 @@
 
 from collections.abc import Hashable
 
-from stoker._graph.model import Enum
+import torch
+
 from stoker._targets.draft import Draft, Value
 from stoker._targets.inductor import kernels
 from stoker._targets.inductor.kernels import Layout
+from stoker._targets.inductor.passes import rounding
 
 # Below these, Winograd's transforms cost more than they save.
 _LEAST_CHANNELS, _LEAST_PIXELS = 32, 36
@@ -18,7 +20,8 @@ def merge_projections(draft: Draft) -> None:
     for call in draft.calls:
         plain = call.op == kernels.LINEAR and not call.kwargs.keys() & {"scale", "relu"}
         if plain and not call.storages() & escaping and _is_ready(call):
-            kind = (_source(call.args[0]), call.kwargs["depth"], "shift" in call.kwargs)
+            depth, dtype = call.kwargs["depth"], call.args[1].example.dtype
+            kind = (_source(call.args[0]), depth, dtype, "shift" in call.kwargs)
             families.setdefault(kind, []).append(call)
     family_of = {call: family for family in families.values() for call in family if family[1:]}
     merged: dict[Value, Value] = {}
@@ -43,6 +46,8 @@ def merge_projections(draft: Draft) -> None:
 
 def _source(x: Value) -> Value:
     """Each layer makes its own 2-D view of the shared input. Their depths tell them apart."""
+    if x.op == "aten._to_copy.default" and x.args[0].example.dtype == torch.bfloat16:
+        x = x.args[0]
     return x.args[0] if x.op == "aten.view.default" else x
 
 
@@ -66,42 +71,48 @@ def _by_output(draft: Draft, call: Value) -> Value:
     return weight if as_it_is else draft.call("t", weight)
 
 
-def prepack(draft: Draft, panel: int) -> None:
-    """Each weight in the order in which its kernel reads it."""
+def prepack(draft: Draft, panel: int, precision: str) -> str:
+    """Each weight in the order in which its kernel reads it. Gives the precision that results."""
+    reached = "full"
+
+    def chosen(weight: Value, n: int, channels: int) -> str:
+        nonlocal reached
+        found = rounding.format_for(weight, n, channels, precision)
+        if found != rounding.format_for(weight, n, channels, "full"):
+            reached = found
+        return found
+
+    def matrix(weight: Value) -> Value:
+        return rounding.packed(draft, weight, 1, panel, chosen(weight, *weight.example.shape))
 
     def rule(call: Value) -> Value | None:
         if call.op == kernels.RNN:
             x, sizes, h, c, weights, *kind = call.args
-            if not all(w.fixed and (w.is_float32(1) or w.is_float32(2)) for w in weights):
+            if not all(w.fixed and w.example.dtype in kernels.DTYPES for w in weights):
                 return None
-            packed = tuple(_packed(draft, w, panel) if w.is_float32(2) else w for w in weights)
+            packed = tuple(matrix(w) if w.example.dim() == 2 else w for w in weights)
             return draft.call_as(call.example, kernels.PACKED_RNN, x, sizes, h, c, packed, *kind)
         if call.op not in (kernels.LINEAR, kernels.CONVOLVE):
             return None
         weight, layout = call.args[1], Layout.PACKED
         if call.op == kernels.LINEAR:
-            rows = _by_output(draft, call)
-        elif _suits_winograd(call, panel):
-            rows, layout = _winograd(draft, _winograd(draft, weight)), Layout.WINOGRAD
+            weight = matrix(_by_output(draft, call))
         else:
-            taps_first = _dense(draft, draft.call("permute", weight, (0, 2, 3, 1)))
-            rows = draft.call("view", taps_first, (call.kwargs["n"], call.kwargs["depth"]))
-        facts, weight = call.kwargs | {"layout": int(layout)}, _packed(draft, rows, panel)
+            n, channels, height, width = weight.example.shape
+            kept, taps = chosen(weight, n, channels), height * width
+            # A bfloat16 model's products are exact, and would not be with a transformed filter.
+            if _suits_winograd(call, panel) and (weight.is_float32(4) or kept == "int8"):
+                filters = rounding.cast(draft, weight, "float32")
+                rows, layout, taps = _winograd(draft, _winograd(draft, filters)), Layout.WINOGRAD, 1
+            else:
+                taps_first = rounding.dense(draft, draft.call("permute", weight, (0, 2, 3, 1)))
+                rows = draft.call("view", taps_first, (n, taps * channels))
+            weight = rounding.packed(draft, rows, taps, panel, kept)
+        facts = call.kwargs | {"layout": int(layout)}
         return draft.call_as(call.example, call.op, call.args[0], weight, **facts)
 
     draft.rewrite(rule)
-
-
-def _packed(draft: Draft, rows: Value, panel: int) -> Value:
-    *points, n, depth = rows.example.shape
-    if n % panel:
-        rows = draft.call("constant_pad_nd", rows, (0, 0, 0, -n % panel))
-    panels = draft.call("view", rows, (*points, -1, panel, depth))
-    return _dense(draft, draft.call("transpose.int", panels, -1, -2))
-
-
-def _dense(draft: Draft, value: Value) -> Value:
-    return draft.call("clone", value, memory_format=Enum("contiguous_format"))
+    return reached
 
 
 def _suits_winograd(call: Value, panel: int) -> bool:

@@ -1,0 +1,215 @@
+// One struct for each way to multiply by a weight of fewer bits. It says what a group of x becomes
+// (Group), how to make those (round), and how to add a group's products to some sums (add).
+//
+// The sums are those of R rows by P panels, whose blocks lie `apart`.
+#pragma once
+#include "instructions.h"
+#include "tiles.h"
+
+namespace stoker {
+
+constexpr int kVectors = kGroup / kLanes;
+
+// Reads rows of x group by group. The last group of a row is padded with zeros.
+struct Groups {
+  const float* row;
+  int64_t stride, length, at;
+
+  [[gnu::always_inline]] void next(Vec (&terms)[kVectors]) {
+    if (length - at >= kGroup) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; v++) terms[v] = load(row + at + v * kLanes);
+    } else {
+      float padded[kGroup] = {};
+      std::copy(row + at, row + length, padded);
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; v++) terms[v] = load(padded + v * kLanes);
+    }
+    if ((at += kGroup) >= length) at = 0, row += stride;
+  }
+};
+
+inline Bits spread(uint32_t word) { return Bits{} + word; }
+
+// bfloat16 weights. With kPairs x is bfloat16 too, and otherwise the weights are widened.
+template <bool kPairs>
+struct Bfloat16 {
+  static constexpr Format kFormat = kBfloat16;
+  static constexpr int kWords = kPairs ? kGroup / 2 : kGroup, kTurns = kGroup / 2;
+  struct Group {
+    float words[kWords];
+  };
+
+  static void round(Groups x, int64_t count, Group* to) {
+    for (Vec terms[kVectors]; count--; to++) {
+      x.next(terms);
+#pragma GCC unroll 4
+      for (int v = 0; v < kWords / kLanes; v++)
+        if constexpr (kPairs) store(to->words + v * kLanes, narrowed(terms[2 * v], terms[2 * v + 1]));
+        else store(to->words + v * kLanes, terms[v]);
+    }
+  }
+
+  template <int R, int P>
+  [[gnu::noinline]] static void add(const Group* const* rows, int64_t first, int64_t count,
+                                    const float* w, int64_t apart, Ahead ahead, float* totals) {
+    Vec sums[P * R * 2];
+    const float* x[R];
+#pragma GCC unroll 16
+    for (int i = 0; i < P * R * 2; i++) sums[i] = load(totals + i * kLanes);
+#pragma GCC unroll 8
+    for (int r = 0; r < R; r++) x[r] = rows[r][first].words;
+#pragma GCC unroll 2
+    for (int64_t k = 0; k < count * kTurns; k++, w += kPanel) {
+      if (P == 1) ahead.fetch();
+#pragma GCC unroll 8
+      for (int p = 0; p < P; p++)
+#pragma GCC unroll 2
+        for (int which = 0; which < (kPairs ? 1 : 2); which++) {
+          Vec left = load(w + p * apart), right = load(w + p * apart + kLanes);
+          if (!kPairs) left = of_pairs(left, which), right = of_pairs(right, which);
+#pragma GCC unroll 8
+          for (int r = 0; r < R; r++) {
+            uint32_t word;
+            std::memcpy(&word, x[r] + (kPairs ? k : 2 * k + which), sizeof word);
+            constexpr auto step = kPairs ? add_pairs : add_product;
+            step(sums[2 * (p * R + r)], (Vec)spread(word), left);
+            step(sums[2 * (p * R + r) + 1], (Vec)spread(word), right);
+          }
+        }
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < P * R * 2; i++) store(totals + i * kLanes, sums[i]);
+  }
+};
+
+// Lane i of the result is all lanes of values[i], folded into one. The values are used up.
+template <typename Fold>
+[[gnu::always_inline]] inline Bits fold_each(Bits (&values)[kLanes], const Fold& fold) {
+  Bits even;
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; lane++) even[lane] = 2 * lane;
+#pragma GCC unroll 4
+  for (int count = kLanes / 2; count; count /= 2)
+#pragma GCC unroll 8
+    for (int i = 0; i < count; i++)
+      values[i] = fold(__builtin_shuffle(values[2 * i], values[2 * i + 1], even),
+                       __builtin_shuffle(values[2 * i], values[2 * i + 1], even + 1));
+  return values[0];
+}
+
+// int8 weights. A group of x is whole multiples of a step of its own, in 8 bits with kBytes and
+// otherwise in 16. A group's sum is below 2^29, and is then added to a float.
+template <bool kBytes>
+struct Int8 {
+  static constexpr Format kFormat = kInt8;
+  static constexpr int kWords = kBytes ? kGroup / 4 : kGroup / 2, kTurns = kGroup / 2;
+  typedef uint16_t Shorts __attribute__((vector_size(4 * kLanes)));
+  struct Group {
+    uint32_t words[kWords];
+    // What takes out the 128 that each weight has too much.
+    uint32_t offset;
+    float step;
+  };
+
+  // kLanes groups at a time, so that their steps are found in one vector.
+  static void round(Groups x, int64_t count, Group* to) {
+    constexpr float kMost = kBytes ? 127 : 32767, kRound = 12582912.f;
+    // As integers, an infinity and a NaN are larger than any number.
+    const auto larger = [](Bits a, Bits b) { return a > b ? a : b; };
+    for (; count > 0; count -= kLanes, to += kLanes) {
+      const int64_t here = std::min<int64_t>(count, kLanes);
+      Vec terms[kLanes][kVectors];
+      Bits each[kLanes];
+      for (int g = here; g < kLanes; g++) each[g] = Bits{};
+      for (int g = 0; g < here; g++) {
+        x.next(terms[g]);
+        Bits most = (Bits)magnitude(terms[g][0]);
+#pragma GCC unroll 4
+        for (int v = 1; v < kVectors; v++) most = larger(most, (Bits)magnitude(terms[g][v]));
+        each[g] = most;
+      }
+      const Vec most = (Vec)larger(fold_each(each, larger), (Bits)splat(1e-33f));
+      // The difference is NaN for an infinity too, so that no result with it is finite.
+      const Vec steps = most * (1 / kMost) + (most - most), inverses = kMost / most;
+      for (int g = 0; g < here; g++) {
+        // Adding kRound leaves the nearest integer in the lowest bits.
+        Bits whole[kVectors], sum = {};
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; v++)
+          sum += whole[v] = (Bits)fma(terms[g][v], splat(inverses[g]), splat(kRound));
+        each[g] = sum;
+        narrow(whole, to[g].words);
+      }
+      const Bits sums = fold_each(each, [](Bits a, Bits b) { return a + b; });
+      const Bits offsets = ((Bits)splat(kRound) * uint32_t{kGroup} - sums) * 128;
+      for (int g = 0; g < here; g++) to[g].offset = offsets[g], to[g].step = steps[g];
+    }
+  }
+
+  [[gnu::always_inline]] static void narrow(const Bits (&whole)[kVectors], uint32_t* words) {
+    if constexpr (kBytes) {
+      typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; v++) {
+        const Bytes bytes = __builtin_convertvector(whole[v], Bytes);
+        std::memcpy(words + v * kLanes / 4, &bytes, sizeof bytes);
+      }
+    } else {
+      // Of each four terms the even two come first, as the bytes of a weight's word come apart.
+      Shorts order;
+#pragma GCC unroll 32
+      for (int at = 0; at < 2 * kLanes; at++) order[at] = 2 * (at / 4 * 4 + at % 2 * 2 + at / 2 % 2);
+#pragma GCC unroll 2
+      for (int v = 0; v < kVectors; v += 2) {
+        const Shorts shorts = __builtin_shuffle((Shorts)whole[v], (Shorts)whole[v + 1], order);
+        std::memcpy(words + v * kLanes / 2, &shorts, sizeof shorts);
+      }
+    }
+  }
+
+  template <int R, int P>
+  [[gnu::noinline]] static void add(const Group* const* rows, int64_t first, int64_t count,
+                                    const float* w, int64_t apart, Ahead ahead, float* totals) {
+    const Group* x[R];
+#pragma GCC unroll 8
+    for (int r = 0; r < R; r++) x[r] = rows[r] + first;
+    for (int64_t g = 0; g < count; g++, w += block_size(kInt8)) {
+      Bits sums[P * R * 2];
+#pragma GCC unroll 16
+      for (int i = 0; i < P * R * 2; i++) sums[i] = spread(x[i / 2 % R][g].offset);
+#pragma GCC unroll 16
+      for (int k = 0; k < kWords; k++) {
+        if (P == 1) ahead.fetch();
+        if (P == 1 && kBytes) ahead.fetch();
+#pragma GCC unroll 8
+        for (int p = 0; p < P; p++) {
+          const float* quads = w + p * apart + kLanes + (kBytes ? k : k / 2) * kPanel;
+          Bits left = (Bits)load(quads), right = (Bits)load(quads + kLanes);
+          if (!kBytes) left = of_bytes(left, k % 2), right = of_bytes(right, k % 2);
+#pragma GCC unroll 8
+          for (int r = 0; r < R; r++) {
+            constexpr auto step = kBytes ? add_bytes : add_words;
+            step(sums[2 * (p * R + r)], left, spread(x[r][g].words[k]));
+            step(sums[2 * (p * R + r) + 1], right, spread(x[r][g].words[k]));
+          }
+        }
+        // Or GCC would keep what it has loaded for the next word, and spill sums instead.
+        if (R > 4) asm volatile("" ::: "memory");
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < P * R * 2; i++) {
+        const Vec step = of_pairs(load(w + i / (2 * R) * apart), i % 2) * x[i / 2 % R][g].step;
+        const Vec sum = __builtin_convertvector((Ints)sums[i], Vec);
+        store(totals + i * kLanes, fma(sum, step, load(totals + i * kLanes)));
+      }
+    }
+  }
+
+  // The even or the odd bytes, in 16 bits each.
+  static Bits of_bytes(Bits quads, int which) {
+    return (Bits)(which ? (Shorts)quads >> 8 : (Shorts)quads & 0xFF);
+  }
+};
+
+}  // namespace stoker
