@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks.harness import Lab, laboratory, median, spread, table
-from benchmarks.models import SUITE
+from benchmarks.models import MINILM, MPNET, SMOLLM2, SUITE
 from benchmarks.programs import PROGRAMS
 
 RELEASE = "78b209b"
@@ -145,6 +145,45 @@ def steady(lab: Lab, options: argparse.Namespace) -> None:
         for name in found[0]
     }
     table("Speed-up over stock, geometric mean", [gains])
+
+
+def precision(lab: Lab, options: argparse.Namespace) -> None:
+    """Latency with fewer bits, beside the peers'."""
+    from benchmarks.precision import CONTENDERS, OURS
+
+    rows, cosines, gains = [], [], collections.defaultdict(list)
+    steps = ("distilgpt2 decode step", "SmolLM2 decode step")
+    for name in options.model or (*SUITE, "BERT-base 1x128", *steps):
+        usual = ("eager", "eager bfloat16", *OURS) if name in steps else CONTENDERS
+        contenders = list(dict.fromkeys([*(options.contender or usual), "freeze"]))
+        blank = dict.fromkeys(() if options.contender else CONTENDERS, "")
+        for threads, found in lab.probe("precision.steady", name, contenders).items():
+            limits = {f"{form} limit": f"{ms:.1f}" for form, ms in found["limits"].items()}
+            rows.append({"model": name, "threads": threads} | blank | _quartiles(found["times"]))
+            rows[-1] |= limits
+            gains["decode steps" if name in steps else "others"].append(found["times"])
+        cosines.append(
+            {"model": name} | blank | {n: f"{c:.5f}" for n, c in found["cosines"].items()}
+        )
+    table("Steady latency with fewer bits, in milliseconds", rows)
+    table("The lowest cosine to eager's result in those runs", cosines)
+    for kind, found in gains.items():
+        means = {n: geometric_mean(t["freeze"][1] / t[n][1] for t in found) for n in found[0]}
+        table(f"Speed-up over `freeze`: {kind}", [{n: f"{m:.2f}x" for n, m in means.items()}])
+
+
+def accuracy(lab: Lab, options: argparse.Namespace) -> None:
+    """What each precision costs on real inputs, and the memory that it takes."""
+    rows = [
+        {"model": name.rpartition("/")[2], "figure": figure}
+        | {each: f"{figures[figure]:.6g}" for each, figures in found.items()}
+        for name in options.model or (MINILM, MPNET, SMOLLM2, "ResNet-50")
+        for found in [lab.probe("precision.accuracy", name)]
+        for figure in found["int8"]
+    ]
+    table("Against float32", rows)
+    sizes = lab.probe("precision.weights", "MiniLM 4x32")
+    table("Prepared weights, over `freeze`'s", [{n: f"{s:.3f}x" for n, s in sizes.items()}])
 
 
 def programs(lab: Lab, options: argparse.Namespace) -> None:
@@ -332,6 +371,8 @@ def main() -> None:
         start,
         ragged,
         steady,
+        precision,
+        accuracy,
         programs,
         depth,
         targets,

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
 DISTILGPT2 = "distilbert/distilgpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUITE = ("MiniLM 4x32", "ResNet-50", "distilgpt2 1x32")
@@ -106,13 +107,16 @@ def load(name: str) -> Workload:
             if name.endswith("dynamic"):
                 return Workload(model, (tokens(16, 128),), dynamic=True)
             return Workload(model, (tokens(4, 32),))
+        case "BERT-base 1x128":
+            model = transformers.AutoModel.from_pretrained("google-bert/bert-base-uncased")
+            return Workload(FirstOutput(model).eval(), (tokens(1, 128),))
         case "ResNet-50":
             net = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
             return Workload(FirstOutput(net).eval(), (torch.randn(1, 3, 224, 224),))
         case "distilgpt2 1x32":
             return Workload(FirstOutput(language_model(), use_cache=False).eval(), (tokens(1, 32),))
-        case "distilgpt2 decode step":
-            model = language_model()
+        case "distilgpt2 decode step" | "SmolLM2 decode step":
+            model = language_model(SMOLLM2 if "Smol" in name else DISTILGPT2)
             with torch.no_grad():
                 layers = model(tokens(1, 32)).past_key_values.layers
             past = [t.contiguous() for layer in layers for t in (layer.keys, layer.values)]

@@ -1,9 +1,12 @@
 """What stoker is compared with, beside torch itself."""
 
 import functools
+import os
 import sys
+import tempfile
 import timeit
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,16 +25,56 @@ def _as_onnx(workload: Workload) -> bytes:
     return program.model_proto.SerializeToString()
 
 
-def onnx_runtime(workload: Workload) -> Callable[[], torch.Tensor]:
+@functools.cache
+def _as_onnx_int8(workload: Workload) -> bytes:
+    import onnx
+    from onnxruntime import quantization
+
+    model = onnx.load_from_string(_as_onnx(workload))
+    # The quantiser turns weights round, and then trips over their recorded shapes.
+    del model.graph.value_info[:]
+    with tempfile.TemporaryDirectory() as folder:
+        quantization.quantize_dynamic(model, path := Path(folder, "int8.onnx"), per_channel=True)
+        return path.read_bytes()
+
+
+def onnx_runtime(workload: Workload, int8: bool = False) -> Callable[[], torch.Tensor]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Its threads spin during a run, as by default, but not into the next contender's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(_as_onnx(workload), options, ["CPUExecutionProvider"])
+    model = _as_onnx_int8(workload) if int8 else _as_onnx(workload)
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     feed = {given.name: arg.numpy() for given, arg in zip(session.get_inputs(), workload.args)}
     return lambda: torch.from_numpy(session.run(None, feed)[0])
+
+
+@functools.cache
+def _for_openvino(workload: Workload, int8: bool) -> Any:
+    # Both would send usage data.
+    os.environ["NNCF_CI"], sys.modules["openvino_telemetry"] = "1", None
+    import nncf
+    import openvino
+
+    model = openvino.Core().read_model(_as_onnx(workload))
+    if not int8:
+        return model
+    # It is calibrated on the very input that it is then given, which flatters its accuracy.
+    data = nncf.Dataset([[arg.numpy() for arg in workload.args]])
+    kind = None if workload.args[0].is_floating_point() else nncf.ModelType.TRANSFORMER
+    return nncf.quantize(model, data, subset_size=1, model_type=kind)
+
+
+def openvino(workload: Workload, int8: bool = False) -> Callable[[], torch.Tensor]:
+    """As installed, it rounds to bfloat16 where the CPU has BF16."""
+    model = _for_openvino(workload, int8)
+    threads = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
+    threads["ENABLE_HYPER_THREADING"] = True
+    request = sys.modules["openvino"].compile_model(model, "CPU", threads).create_infer_request()
+    feed = [arg.numpy() for arg in workload.args]
+    return lambda: torch.from_numpy(request.infer(feed, share_inputs=True, share_outputs=True)[0])
 
 
 def bare_runtime(call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
@@ -63,8 +106,8 @@ def bare_runtime(call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]
     return lambda: torch.from_dlpack(run()).view(shape)
 
 
-def flop_limit(workload: Workload) -> float:
-    """Milliseconds for its products, convolutions and attention at the BLAS's best rate."""
+def flops(workload: Workload) -> int:
+    """Those of its products, convolutions and attention."""
 
     def attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
         return sdpa_flop_count(query, key, value)
@@ -72,6 +115,11 @@ def flop_limit(workload: Workload) -> float:
     on_cpu = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention}
     with FlopCounterMode(display=False, custom_mapping=on_cpu) as counter:
         workload.model(*workload.args)
+    return counter.get_total_flops()
+
+
+def flop_limit(workload: Workload) -> float:
+    """Milliseconds for those at the BLAS's best rate."""
     square, out = torch.randn(1536, 1536), torch.empty(1536, 1536)
     best = min(timeit.repeat(lambda: torch.mm(square, square, out=out), number=1, repeat=10))
-    return counter.get_total_flops() / (2 * len(square) ** 3) * best * 1000
+    return flops(workload) / (2 * len(square) ** 3) * best * 1000

@@ -47,3 +47,33 @@ def test_options_beat_the_environment(monkeypatch):
 )
 def test_sizes(number, unit):
     assert _units.parse_size("size", f"{number}{unit[0]}") == number * unit[1]
+
+
+@pytest.mark.parametrize("spelled", ["bfloat16", " BF16\r", torch.bfloat16])
+def test_a_precision_implies_freeze(spelled):
+    found = _settings.read({"precision": spelled, "tolerance": "0.05"})
+    assert (
+        dict(found.build) == {"freeze": True, "precision": "bfloat16"} and found.tolerance == 0.05
+    )
+    assert dict(found.stepped_up().build) == {"freeze": True} and not found.unfrozen().build
+
+
+def test_options_beat_the_precision_in_the_environment(monkeypatch):
+    monkeypatch.setenv("STOKER_PRECISION", "int8")
+    assert _settings.read().rounding == "int8"
+    assert (
+        _settings.read({"precision": "full"}).build == _settings.read({"freeze": False}).build == ()
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"precision": "int4"}, "the choices are full, bfloat16, int8"),
+        ({"precision": "int8", "freeze": False}, "needs freeze"),
+        *(({"tolerance": bad}, "a number from 0 up") for bad in (-1, "nan", True, None, "5%")),
+    ],
+)
+def test_a_bad_precision_or_tolerance_is_refused(options, words):
+    with pytest.raises(stoker.StokerError, match=words):
+        _settings.read(options)

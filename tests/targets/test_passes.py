@@ -58,7 +58,7 @@ def check(model, *inputs, dynamic=None, **options):
 @example(1, 505, 530, Layout.PACKED)
 @example(1, 600, 17, Layout.PACKED)
 def test_the_product_at_any_size(m, n, depth, layout):
-    multiply = ctypes.CDLL(str(toolchain.timed_library(HOST))).stoker_multiply
+    multiply = ctypes.CDLL(str(toolchain.timed_library(HOST, False))).stoker_multiply
     # Small whole numbers add up exactly, in any order.
     x, weight = (torch.randint(-9, 9, size).float() for size in ((m, depth), (depth, n)))
     stored = weight if layout == Layout.BY_INPUT else weight.t().contiguous()
@@ -68,7 +68,7 @@ def test_the_product_at_any_size(m, n, depth, layout):
             functional.pad(stored, (0, 0, 0, -n % panel)).view(-1, panel, depth).mT.contiguous()
         )
     out = torch.full((m + 1, n), 0.5)
-    words = (m, n, depth, x.data_ptr(), stored.data_ptr(), layout, out.data_ptr())
+    words = (m, n, depth, x.data_ptr(), stored.data_ptr(), layout, 0, out.data_ptr())
     multiply(*map(ctypes.c_int64, words))
     assert torch.equal(out[:m], x @ weight) and (out[m] == 0.5).all()
 
@@ -87,7 +87,7 @@ class Projections(nn.Module):
 def test_matmuls_take_the_kernel_that_measures_faster(monkeypatch):
     check(Projections(), *(torch.randn(2, rows, 130) for rows in (9, 2, 160)), dynamic=True)
     assert tuning.blas_is_faster(HOST, 18, 130, 130, Layout.BY_OUTPUT) in (True, False)
-    assert float((toolchain.kit(HOST) / "timings/32x130x130-BY_OUTPUT").read_text()) > 0
+    assert float((toolchain.kit(HOST) / "timings/32x130x130-BY_OUTPUT-float32").read_text()) > 0
     for verdict, count in ((True, 0), (False, 4)):
         monkeypatch.setattr(tuning, "blas_is_faster", lambda *_, verdict=verdict: verdict)
         assert len(of(optimised([2, 9, 130]), kernels.LINEAR)) == count

@@ -89,7 +89,7 @@ def _tell(progress: str) -> None:
 
 
 def _now() -> float:
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 
+from stoker._fx import names
 from stoker._paths import write_atomically
 from stoker._protocol.platform import host_platforms
 from stoker._targets.inductor import toolchain
@@ -42,7 +43,8 @@ def _ratio(platform: str, m: int, n: int, depth: int, layout: Layout, dtype: tor
     """Each shape is measured once on a machine. Code for another CPU level is not measured."""
     if platform != host_platforms()[0]:
         return 1
-    path = toolchain.kit(platform) / "timings" / f"{m}x{n}x{depth}-{layout.name}-{dtype}"
+    name = f"{m}x{n}x{depth}-{layout.name}-{names.enum_name(dtype)}"
+    path = toolchain.kit(platform) / "timings" / name
     with contextlib.suppress(OSError, ValueError):
         return float(path.read_text())
     x, out = torch.full((m, depth), 0.5), torch.empty(m, n)

@@ -54,7 +54,7 @@ auto time_of() {
 
 // Some CPUs have the instruction, but take as long for it as for two multiplications in float32.
 inline bool has_pairs() {
-  if (kLanes != 16 || !__builtin_cpu_supports("avx512bf16")) return false;
+  if (!__builtin_cpu_supports("avx512bf16")) return false;
   static const bool faster = [] {
     auto pairs = time_of<add_pairs>(), floats = time_of<add_product>();
     for (int round = 0; round < 30; round++) {

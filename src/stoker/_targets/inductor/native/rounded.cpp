@@ -134,9 +134,7 @@ bool has_rounded_kernel(const Product& p) {
 void multiply_rounded(const Product& p, float* scratch) {
   if (p.format == kInt8)
     return (has_bytes() ? multiply_by<Int8<true>> : multiply_by<Int8<false>>)(p, scratch);
-  if constexpr (kLanes == 16)
-    if (has_pairs()) return multiply_by<Bfloat16<true>>(p, scratch);
-  multiply_by<Bfloat16<false>>(p, scratch);
+  (has_pairs() ? multiply_by<Bfloat16<true>> : multiply_by<Bfloat16<false>>)(p, scratch);
 }
 
 }  // namespace stoker

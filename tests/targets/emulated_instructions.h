@@ -1,0 +1,39 @@
+// native/instructions.h in plain C++, after Intel's manual, for CPUs that lack the instructions.
+#pragma once
+#include <cstdlib>
+
+#include "vector.h"
+
+namespace stoker {
+
+[[gnu::noinline]] inline void add_bytes(Bits& sum, Bits unsigned_bytes, Bits signed_bytes) {
+  for (int lane = 0; lane < kLanes; lane++)
+    for (int shift = 0; shift < 32; shift += 8)
+      sum[lane] += uint8_t(unsigned_bytes[lane] >> shift) * int8_t(signed_bytes[lane] >> shift);
+}
+
+[[gnu::noinline]] inline void add_words(Bits& sum, Bits a, Bits b) {
+  for (int lane = 0; lane < kLanes; lane++)
+    for (int shift = 0; shift < 32; shift += 16)
+      sum[lane] += int16_t(a[lane] >> shift) * int16_t(b[lane] >> shift);
+}
+
+[[gnu::noinline]] inline void add_pairs(Vec& sum, Vec a, Vec b) {
+  sum += of_pairs(a, 1) * of_pairs(b, 1);
+  sum += of_pairs(a, 0) * of_pairs(b, 0);
+}
+
+[[gnu::noinline]] inline Vec narrowed(Vec first, Vec second) {
+  uint16_t both[2 * kLanes];
+  for (int at = 0; at < 2 * kLanes; at++) {
+    const float value = at < kLanes ? first[at] : second[at - kLanes];
+    const uint32_t bits = __builtin_bit_cast(uint32_t, value);
+    both[at] = value != value ? bits >> 16 | 0x40 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+  return __builtin_bit_cast(Vec, both);
+}
+
+inline bool has_bytes() { return std::getenv("EMULATE_VNNI_AND_BF16"); }
+inline bool has_pairs() { return has_bytes(); }
+
+}  // namespace stoker

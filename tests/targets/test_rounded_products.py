@@ -1,0 +1,166 @@
+"""Products with weights of fewer bits: this host's kernels, and every other one by emulation."""
+
+import ctypes
+import functools
+import math
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from support import graph_of
+
+from stoker._fx.interpret import Uncompiled
+from stoker._protocol import platform
+from stoker._targets.draft import Draft, Value, block_of
+from stoker._targets.inductor import kernels, toolchain
+from stoker._targets.inductor.kernels import Layout
+from stoker._targets.inductor.passes import rounding
+
+HOST = platform.host_platforms()[0]
+NATIVE = Path(kernels.__file__).with_name("native")
+EMULATED = Path(__file__).with_name("emulated_instructions.h")
+FORMATS = {"bfloat16": 1, "int8": 2}
+pytestmark = pytest.mark.skipif(HOST not in kernels.PANELS, reason="needs AVX2")
+
+
+@pytest.fixture(scope="module")
+def emulated(tmp_path_factory):
+    @functools.cache
+    def library(lanes):
+        folder = shutil.copytree(NATIVE, tmp_path_factory.mktemp("emulated") / "native")
+        shutil.copy(EMULATED, folder / "instructions.h")
+        flags = f"-std=c++20 -O1 -w -fopenmp -fPIC -fvisibility=hidden -DSTOKER_LANES={lanes}"
+        files = "panels.cpp product.cpp rounded.cpp -shared -o kernels.so"
+        subprocess.run(["g++", *flags.split(), *files.split()], cwd=folder, check=True)
+        return folder / "kernels.so"
+
+    return library
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "this host",
+        "AVX-512",
+        "AVX-512 with VNNI and BF16",
+        pytest.param("AVX2", marks=pytest.mark.slow),
+        pytest.param("AVX2 with VNNI and BF16", marks=pytest.mark.slow),
+    ],
+)
+def multiply(request, emulated):
+    name, panel = request.param, kernels.PANELS[HOST]
+    if name == "this host":
+        path = toolchain.timed_library(HOST, True)
+    else:
+        panel = 32 if "512" in name else 16
+        path = emulated(panel // 2)
+    function = ctypes.CDLL(str(path)).stoker_multiply
+
+    def run(x, weight, precision, layout=Layout.PACKED):
+        (m, depth), n = x.shape, len(weight)
+        if layout == Layout.PACKED:
+            stored = packed(weight, panel, precision)
+        else:
+            stored = (weight if layout == Layout.BY_OUTPUT else weight.t()).contiguous().bfloat16()
+        out = torch.full((m + 1, n), 0.5)
+        words = (m, n, depth, x.data_ptr(), stored.data_ptr(), layout, FORMATS[precision])
+        function(*map(ctypes.c_int64, (*words, out.data_ptr())))
+        assert (out[m] == 0.5).all()
+        return out[:m]
+
+    with patch.dict(os.environ, {"EMULATE_VNNI_AND_BF16": "1"} if "VNNI" in name else {}):
+        yield run
+
+
+def packed(weight, panel, precision):
+    draft, given = Draft(graph_of(), ()), Value("", (), {}, weight.to("meta"), fixed=True)
+    draft.calls.clear()
+    result = rounding.packed(draft, given, 1, panel, precision)
+    return Uncompiled(block_of([given], draft.calls, (result,)))([weight])[0]
+
+
+def whole_multiples(rows, depth):
+    """Each group's largest is 127 of its step, which is a power of two. So int8 holds it whole."""
+    groups = -(-depth // 32)
+    values = torch.randint(-127, 128, (rows, groups, 32)).float()
+    values[..., 0] = 127 * (2 * torch.randint(2, (rows, groups)) - 1)
+    values *= 2.0 ** torch.randint(-3, 3, (rows, groups, 1))
+    return values.flatten(1)[:, :depth].contiguous()
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from([1, 2, 3, 4, 7, 13, 17, 50, 301]),
+    st.integers(1, 70) | st.integers(120, 300),
+    st.sampled_from([1, 3, 17, 32, 64, 100, 255]),
+    st.sampled_from(["int8", Layout.PACKED, Layout.BY_OUTPUT, Layout.BY_INPUT]),
+)
+@example(1, 290, 100, "int8")
+@example(1, 290, 100, Layout.PACKED)
+@example(301, 300, 255, "int8")
+def test_what_a_format_holds_exactly_is_multiplied_exactly(multiply, m, n, depth, kind):
+    x, weight = whole_multiples(m, depth), whole_multiples(n, depth)
+    actual = (
+        multiply(x, weight, "int8") if kind == "int8" else multiply(x, weight, "bfloat16", kind)
+    )
+    # With 16 bits for x, its steps are no powers of two.
+    allowed = (x.abs() @ weight.abs().t()) * (2**-14 if kind == "int8" else 2**-20)
+    assert ((actual - x.double() @ weight.double().t()).abs() <= allowed).all()
+
+
+@pytest.mark.parametrize("m", [1, 5, 40])
+@pytest.mark.parametrize(("precision", "most"), [("bfloat16", 0.003), ("int8", 0.01)])
+def test_an_outlier_spoils_only_its_own_group(multiply, precision, most, m):
+    x, weight = torch.randn(m, 512), torch.randn(160, 512)
+    x[:, :32], weight[:, :32] = x[:, :32] * 1000, weight[:, :32] / 1000
+    exact = x.double() @ weight.double().t()
+    assert 1e-4 < (multiply(x, weight, precision) - exact).norm() / exact.norm() < most
+
+
+@pytest.mark.parametrize("m", [1, 40])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_sums_do_not_saturate(multiply, m, sign):
+    x, weight = torch.full((m, 8192), 127.0 * sign), torch.full((32, 8192), 127.0)
+    weight[::2] *= -1
+    expected = x.double() @ weight.double().t()
+    torch.testing.assert_close(multiply(x, weight, "int8"), expected.float(), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("m", [1, 5, 40])
+@pytest.mark.parametrize("precision", FORMATS)
+def test_what_is_not_finite_stays_so(multiply, precision, m):
+    for value in (math.nan, math.inf, -math.inf):
+        x, weight = torch.randn(m, 100), torch.randn(130, 100)
+        x[-1, 97], weight[5, 40], weight[6] = value, value, 0
+        assert torch.equal(multiply(x, weight, precision).isfinite(), (x @ weight.t()).isfinite())
+
+
+@pytest.mark.parametrize("precision", FORMATS)
+def test_zeros_and_far_magnitudes(multiply, precision):
+    x, weight = torch.randn(20, 64), torch.randn(32, 64)
+    x *= torch.tensor([0, 1e-25, 1e30, 1] * 5)[:, None]
+    exact = x.double() @ weight.double().t()
+    assert ((multiply(x, weight, precision) - exact).norm(dim=1) <= 0.02 * exact.norm(dim=1)).all()
+
+
+def test_the_assembly_takes_its_operands_as_the_intrinsics_do(tmp_path):
+    """Emulation replaces these lines, so the compiler vouches for them."""
+    bodies = {
+        "add_bytes((Bits&)s, (Bits)a, (Bits)b)": "s = (Vec)_mm512_dpbusd_epi32((I)s, (I)a, (I)b)",
+        "add_pairs(s, a, b)": "s = _mm512_dpbf16_ps(s, (__m512bh)a, (__m512bh)b)",
+        "s = narrowed(a, b)": "s = (Vec)_mm512_cvtne2ps_pbh(b, a)",
+    }
+    lines = ['#include <immintrin.h>\n#include "instructions.h"\nusing namespace stoker;']
+    lines.append("using I = __m512i;")
+    for at, body in enumerate([*bodies, *bodies.values()]):
+        lines.append(f"Vec f{at}(Vec s, Vec a, Vec b) {{ {body}; return s; }}")
+    command = f"g++ -std=c++20 -O2 -march=cooperlake -I{NATIVE} -S -o - -xc++ -".split()
+    text = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True).stdout
+    found = [line.split() for line in text.splitlines() if "%zmm" in line]
+    assert len(found) == 6 and found[:3] == found[3:], text
