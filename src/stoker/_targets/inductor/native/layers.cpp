@@ -41,10 +41,10 @@ void winograd(Image in, const Product& whole, int64_t height, int64_t width) {
   const int64_t in_size = most * c + 16, out_size = most * wide + 16;
   const Epilogue epilogue = whole.epilogue;
   float* const result = whole.out;
-  Product filter{ceil_div(patches, blocks), 16 * panels * kPanel, c, nullptr, c, whole.w, 0, kPacked,
-                 nullptr, wide};
+  Product filter{ceil_div(patches, blocks), wide, c, nullptr, c, whole.w, 0, kPacked, nullptr, wide};
   filter.format = whole.format;
   const bool at_once = !filter.is_ready() && !is_rounded(filter) && most < 60 && blocks > 4;
+  filter.n = 16 * panels * kPanel;
   const Scratch widened(at_once ? filter.packed_size() : 0);
   if (at_once) pack(filter, widened.get(), threads);
   const int64_t floats = 16 * (in_size + out_size) + filter.scratch_size();

@@ -7,7 +7,7 @@ namespace {
 // Terms are added in runs of this many, which keeps the rounding error as low as a BLAS's.
 constexpr int64_t kChunk = 256;
 // Panels that one row reads side by side.
-constexpr int kStreams = 8;
+constexpr int kStreams = kLanes / 2;
 
 // Adds `count` terms to a tile's totals. On its own, so that the compiler spills none of the sums.
 template <int R>
@@ -171,8 +171,7 @@ void block(const Product& p, Range rows, Range panels, float* scratch) {
       return p.layout == kByOutput ? dots<BFloat>(p, panels) : scaled_rows<BFloat>(p, panels);
     return p.layout == kByOutput ? dots<float>(p, panels) : scaled_rows<float>(p, panels);
   }
-  // Only AVX-512 has the registers for it.
-  if (kLanes == 16 && p.m == 1 && p.is_ready() && !p.rows)
+  if (p.m == 1 && p.is_ready() && !p.rows)
     for (; panels.end - panels.begin >= kStreams; panels.begin += kStreams)
       streams(p, panels.begin);
   for (int64_t panel = panels.begin; panel < panels.end; panel++) {

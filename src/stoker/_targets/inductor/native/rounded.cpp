@@ -127,8 +127,10 @@ void multiply_by(const Product& p, float* scratch) {
 
 bool has_rounded_kernel(const Product& p) {
   if (p.layout != kPacked) return p.m > kFewRows && has_pairs();
-  // Few rows wait for memory. For many, AVX-512 multiplies floats as fast as 16-bit integers.
-  return p.m <= 2 * kRows || (p.format == kInt8 ? has_bytes() || kLanes < 16 : has_pairs());
+  // Few rows wait for memory.
+  if (p.m <= 2 * kRows) return true;
+  // 16-bit integers gain too little to pay for rounding x for few columns, and nothing on AVX-512.
+  return p.format == kInt8 ? has_bytes() || (kLanes < 16 && p.n >= 128) : has_pairs();
 }
 
 void multiply_rounded(const Product& p, float* scratch) {
