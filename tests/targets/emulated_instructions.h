@@ -18,6 +18,14 @@ namespace stoker {
       sum[lane] += int16_t(a[lane] >> shift) * int16_t(b[lane] >> shift);
 }
 
+[[gnu::noinline]] inline Bits scaled_words(Bits a, Bits b) {
+  Bits both = {};
+  for (int lane = 0; lane < kLanes; lane++)
+    for (int shift = 0; shift < 32; shift += 16)
+      both[lane] |= uint16_t((int16_t(a[lane] >> shift) * int16_t(b[lane] >> shift) + 0x4000) >> 15) << shift;
+  return both;
+}
+
 [[gnu::noinline]] inline void add_pairs(Vec& sum, Vec a, Vec b) {
   sum += of_pairs(a, 1) * of_pairs(b, 1);
   sum += of_pairs(a, 0) * of_pairs(b, 0);

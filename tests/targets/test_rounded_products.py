@@ -104,21 +104,25 @@ def whole_multiples(rows, depth):
 @example(1, 290, 100, "int8")
 @example(1, 290, 100, Layout.PACKED)
 @example(301, 300, 255, "int8")
+@example(50, 130, 64, "int8")
+@example(50, 130, 64, Layout.PACKED)
 def test_what_a_format_holds_exactly_is_multiplied_exactly(multiply, m, n, depth, kind):
     x, weight = whole_multiples(m, depth), whole_multiples(n, depth)
     actual = (
         multiply(x, weight, "int8") if kind == "int8" else multiply(x, weight, "bfloat16", kind)
     )
-    # With 16 bits for x, its steps are no powers of two.
-    allowed = (x.abs() @ weight.abs().t()) * (2**-14 if kind == "int8" else 2**-20)
+    # Without VNNI, x has 16 bits and steps that are no powers of two. For many rows, AVX2 then gives
+    # neighbouring groups one step, and the weights 12 bits.
+    bits = 20 if kind != "int8" else 14 if m <= 24 else 11
+    allowed = (x.abs() @ weight.abs().t()) * 2**-bits
     assert ((actual - x.double() @ weight.double().t()).abs() <= allowed).all()
 
 
 @pytest.mark.parametrize("m", [1, 5, 40])
 @pytest.mark.parametrize(("precision", "most"), [("bfloat16", 0.003), ("int8", 0.01)])
-def test_an_outlier_spoils_only_its_own_group(multiply, precision, most, m):
+def test_an_outlier_spoils_only_its_neighbours(multiply, precision, most, m):
     x, weight = torch.randn(m, 512), torch.randn(160, 512)
-    x[:, :32], weight[:, :32] = x[:, :32] * 1000, weight[:, :32] / 1000
+    x[:, :128], weight[:, :128] = x[:, :128] * 1000, weight[:, :128] / 1000
     exact = x.double() @ weight.double().t()
     assert 1e-4 < (multiply(x, weight, precision) - exact).norm() / exact.norm() < most
 
@@ -126,7 +130,7 @@ def test_an_outlier_spoils_only_its_own_group(multiply, precision, most, m):
 @pytest.mark.parametrize("m", [1, 40])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_sums_do_not_saturate(multiply, m, sign):
-    x, weight = torch.full((m, 8192), 127.0 * sign), torch.full((32, 8192), 127.0)
+    x, weight = torch.full((m, 8192), 127.0 * sign), torch.full((128, 8192), 127.0)
     weight[::2] *= -1
     expected = x.double() @ weight.double().t()
     torch.testing.assert_close(multiply(x, weight, "int8"), expected.float(), rtol=1e-5, atol=0)
@@ -143,8 +147,8 @@ def test_what_is_not_finite_stays_so(multiply, precision, m):
 
 @pytest.mark.parametrize("precision", FORMATS)
 def test_zeros_and_far_magnitudes(multiply, precision):
-    x, weight = torch.randn(20, 64), torch.randn(32, 64)
-    x *= torch.tensor([0, 1e-25, 1e30, 1] * 5)[:, None]
+    x, weight = torch.randn(40, 64), torch.randn(128, 64)
+    x *= torch.tensor([0, 1e-25, 1e30, 1] * 10)[:, None]
     exact = x.double() @ weight.double().t()
     assert ((multiply(x, weight, precision) - exact).norm(dim=1) <= 0.02 * exact.norm(dim=1)).all()
 

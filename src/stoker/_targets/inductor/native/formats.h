@@ -1,7 +1,8 @@
 // One struct for each way to multiply by a weight of fewer bits. It says what a group of x becomes
 // (Group), how to make those (round), and how to add a group's products to some sums (add).
 //
-// The sums are those of R rows by P panels, whose blocks lie `apart`.
+// The sums are those of R rows by P panels, whose blocks lie `apart`. A group's weights take kBlock
+// floats, and a struct with `prepare` reads them only after that has rewritten them.
 #pragma once
 #include "instructions.h"
 #include "tiles.h"
@@ -34,7 +35,7 @@ inline Bits spread(uint32_t word) { return Bits{} + word; }
 // bfloat16 weights. With kPairs x is bfloat16 too, and otherwise the weights are widened.
 template <bool kPairs>
 struct Bfloat16 {
-  static constexpr Format kFormat = kBfloat16;
+  static constexpr int kBlock = block_size(kBfloat16);
   static constexpr int kWords = kPairs ? kGroup / 2 : kGroup, kTurns = kGroup / 2;
   struct Group {
     float words[kWords];
@@ -83,12 +84,23 @@ struct Bfloat16 {
   }
 };
 
+// Adding this leaves the nearest integer in the lowest bits.
+constexpr float kRound = 12582912.f;
+
+// For floats without a sign. As integers, an infinity and a NaN are larger than any number.
+constexpr auto larger = [](Bits a, Bits b) { return a > b ? a : b; };
+
+[[gnu::always_inline]] inline Bits lane_numbers() {
+  Bits numbers;
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; lane++) numbers[lane] = lane;
+  return numbers;
+}
+
 // Lane i of the result is all lanes of values[i], folded into one. The values are used up.
 template <typename Fold>
 [[gnu::always_inline]] inline Bits fold_each(Bits (&values)[kLanes], const Fold& fold) {
-  Bits even;
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; lane++) even[lane] = 2 * lane;
+  const Bits even = 2 * lane_numbers();
 #pragma GCC unroll 4
   for (int count = kLanes / 2; count; count /= 2)
 #pragma GCC unroll 8
@@ -102,7 +114,7 @@ template <typename Fold>
 // otherwise in 16. A group's sum is below 2^29, and is then added to a float.
 template <bool kBytes>
 struct Int8 {
-  static constexpr Format kFormat = kInt8;
+  static constexpr int kBlock = block_size(kInt8);
   static constexpr int kWords = kBytes ? kGroup / 4 : kGroup / 2, kTurns = kGroup / 2;
   typedef uint16_t Shorts __attribute__((vector_size(4 * kLanes)));
   struct Group {
@@ -112,11 +124,10 @@ struct Int8 {
     float step;
   };
 
-  // kLanes groups at a time, so that their steps are found in one vector.
+  // kLanes groups at a time, so that their steps are found in one vector. kSpan of them share one.
+  template <int kSpan = 1>
   static void round(Groups x, int64_t count, Group* to) {
-    constexpr float kMost = kBytes ? 127 : 32767, kRound = 12582912.f;
-    // As integers, an infinity and a NaN are larger than any number.
-    const auto larger = [](Bits a, Bits b) { return a > b ? a : b; };
+    constexpr float kMost = kBytes ? 127 : 32768 / kSpan - 1;
     for (; count > 0; count -= kLanes, to += kLanes) {
       const int64_t here = std::min<int64_t>(count, kLanes);
       Vec terms[kLanes][kVectors];
@@ -129,11 +140,14 @@ struct Int8 {
         for (int v = 1; v < kVectors; v++) most = larger(most, (Bits)magnitude(terms[g][v]));
         each[g] = most;
       }
-      const Vec most = (Vec)larger(fold_each(each, larger), (Bits)splat(1e-33f));
+      Bits largest = larger(fold_each(each, larger), (Bits)splat(1e-33f));
+#pragma GCC unroll 2
+      for (int apart = 1; apart < kSpan; apart *= 2)
+        largest = larger(largest, __builtin_shuffle(largest, lane_numbers() ^ apart));
+      const Vec most = (Vec)largest;
       // The difference is NaN for an infinity too, so that no result with it is finite.
       const Vec steps = most * (1 / kMost) + (most - most), inverses = kMost / most;
       for (int g = 0; g < here; g++) {
-        // Adding kRound leaves the nearest integer in the lowest bits.
         Bits whole[kVectors], sum = {};
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; v++)
@@ -174,7 +188,7 @@ struct Int8 {
     const Group* x[R];
 #pragma GCC unroll 8
     for (int r = 0; r < R; r++) x[r] = rows[r] + first;
-    for (int64_t g = 0; g < count; g++, w += block_size(kInt8)) {
+    for (int64_t g = 0; g < count; g++, w += kBlock) {
       Bits sums[P * R * 2];
 #pragma GCC unroll 16
       for (int i = 0; i < P * R * 2; i++) sums[i] = spread(x[i / 2 % R][g].offset);
@@ -209,6 +223,72 @@ struct Int8 {
   // The even or the odd bytes, in 16 bits each.
   static Bits of_bytes(Bits quads, int which) {
     return (Bits)(which ? (Shorts)quads >> 8 : (Shorts)quads & 0xFF);
+  }
+};
+
+// int8 weights for many rows, without VNNI. A panel is first widened to 12 bits, in which kSpan
+// groups can share a step, so that sums go to floats less often. They stay below 2^31.
+template <int kSpan>
+struct Spans {
+  using Narrow = Int8<false>;
+  using Group = Narrow::Group;
+  static constexpr int kTurns = kGroup / 2, kBlock = (1 + kTurns) * kPanel;
+
+  static void round(Groups x, int64_t count, Group* to) { Narrow::round<kSpan>(x, count, to); }
+
+  static void prepare(const float* from, int64_t groups, float* to) {
+    for (; groups; groups -= kSpan, from += kSpan * Narrow::kBlock, to += kSpan * kBlock)
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; half++) {
+        const auto step = [&](int g) { return of_pairs(load(from + g * Narrow::kBlock), half); };
+        Bits most = {};
+        for (int g = 0; g < kSpan; g++) most = larger(most, (Bits)magnitude(step(g)));
+        store(to + half * kLanes, (Vec)most * (128.f / 2047));
+        for (int g = 0; g < kSpan; g++) {
+          const Bits share = (Bits)fma(step(g) / (Vec)most, splat(2047), splat(kRound)) & 0xFFFF;
+          const float* quads = from + g * Narrow::kBlock + kLanes + half * kLanes;
+          float* words = to + g * kBlock + kPanel + half * kLanes;
+#pragma GCC unroll 8
+          for (int k = 0; k < kGroup / 4; k++) {
+            const auto bytes = (Narrow::Shorts)load(quads + k * kPanel) ^ 0x8080;
+            const Bits factor = share | share << 16;
+            store(words + 2 * k * kPanel, (Vec)scaled_words((Bits)(bytes << 8), factor));
+            store(words + (2 * k + 1) * kPanel, (Vec)scaled_words((Bits)(bytes & 0xFF00), factor));
+          }
+        }
+      }
+  }
+
+  template <int R, int P>
+  [[gnu::noinline]] static void add(const Group* const* rows, int64_t first, int64_t count,
+                                    const float* w, int64_t, Ahead ahead, float* totals) {
+    const Group* x[R];
+#pragma GCC unroll 8
+    for (int r = 0; r < R; r++) x[r] = rows[r] + first;
+    for (int64_t span = 0; span < count; span += kSpan) {
+      Bits sums[2 * R];
+#pragma GCC unroll 16
+      for (int i = 0; i < 2 * R; i++) sums[i] = Bits{};
+#pragma GCC unroll 1
+      for (int64_t g = span; g < span + kSpan; g++)
+#pragma GCC unroll 1
+        for (int k = 0; k < kTurns; k++) {
+          ahead.fetch();
+          const float* words = w + g * kBlock + (1 + k) * kPanel;
+          const Bits left = (Bits)load(words), right = (Bits)load(words + kLanes);
+#pragma GCC unroll 8
+          for (int r = 0; r < R; r++) {
+            add_words(sums[2 * r], left, spread(x[r][g].words[k]));
+            add_words(sums[2 * r + 1], right, spread(x[r][g].words[k]));
+          }
+        }
+#pragma GCC unroll 16
+      for (int i = 0; i < 2 * R; i++) {
+        const Vec step = load(w + span * kBlock + i % 2 * kLanes) * x[i / 2][span].step;
+        const Vec sum = __builtin_convertvector((Ints)sums[i], Vec);
+        store(totals + i * kLanes, fma(sum, step, load(totals + i * kLanes)));
+      }
+    }
   }
 };
 

@@ -23,6 +23,12 @@ inline void add_words(Bits& sum, Bits a, Bits b) {
   asm("vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
 }
 
+// The products of signed 16-bit integers, over 2^15 and rounded.
+inline Bits scaled_words(Bits a, Bits b) {
+  asm("vpmulhrsw %1, %0, %0" : "+v"(a) : "v"(b));
+  return a;
+}
+
 // Adds to each lane two products of bfloat16 values.
 inline void add_pairs(Vec& sum, Vec a, Vec b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));

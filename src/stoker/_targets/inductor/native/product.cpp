@@ -10,10 +10,11 @@ constexpr int64_t kChunk = 256;
 constexpr int kStreams = kLanes / 2;
 
 // Adds `count` terms to a tile's totals. On its own, so that the compiler spills none of the sums.
-template <int R>
+// With kWidens the weights come from bfloat16 `pairs`, and are left at `w` for the next tiles.
+template <int R, bool kWidens>
 [[gnu::noinline]] void add_terms(const float* const* rows, int64_t first, int64_t count,
-                                 const float* w, Ahead ahead, float* totals, int64_t stride,
-                                 bool anew) {
+                                 const float* w, const float* pairs, Ahead ahead, float* totals,
+                                 int64_t stride, bool anew) {
   const float* x[R];
   // One or two rows take turns between sets of sums, or each addition would wait for the last.
   constexpr int kSets = R > 2 ? 1 : 4 / R;
@@ -22,8 +23,13 @@ template <int R>
   for (int i = 0; i < kSets * 2 * R; i++) sets[i / (2 * R)][i % (2 * R)] = Vec{};
 #pragma GCC unroll 8
   for (int r = 0; r < R; r++) x[r] = rows[r] + first;
-  const auto step = [&](int64_t at, Vec* sum) __attribute__((always_inline)) {
-    const Vec left = load(w), right = load(w + kLanes);
+  const auto step = [&](int64_t at, Vec* sum, int odd) __attribute__((always_inline)) {
+    Vec left = load(kWidens ? pairs : w), right = load((kWidens ? pairs : w) + kLanes);
+    if constexpr (kWidens) {
+      store(const_cast<float*>(w), left = of_pairs(left, odd));
+      store(const_cast<float*>(w) + kLanes, right = of_pairs(right, odd));
+      pairs += odd * kPanel;
+    }
     w += kPanel;
 #pragma GCC unroll 8
     for (int r = 0; r < R; r++) {
@@ -35,11 +41,11 @@ template <int R>
   int64_t k = 0;
   for (; k + 4 <= count; k += 4) {
     ahead.fetch();
-    step(k, sets[0]), step(k + 1, sets[1 % kSets]);
-    step(k + 2, sets[2 % kSets]), step(k + 3, sets[3 % kSets]);
+    step(k, sets[0], 0), step(k + 1, sets[1 % kSets], 1);
+    step(k + 2, sets[2 % kSets], 0), step(k + 3, sets[3 % kSets], 1);
   }
 #pragma GCC unroll 1
-  for (; k < count; k++) step(k, sets[0]);
+  for (; !kWidens && k < count; k++) step(k, sets[0], 0);
 #pragma GCC unroll 16
   for (int i = 0; i < 2 * R; i++) {
     float* at = totals + i / 2 * stride + i % 2 * kLanes;
@@ -50,8 +56,9 @@ template <int R>
   }
 }
 
-template <int R>
-void tile(const Product& p, int64_t row, int64_t column, const float* w, Ahead ahead) {
+template <int R, bool kWidens = false>
+void tile(const Product& p, int64_t row, int64_t column, const float* w, Ahead ahead,
+          const float* pairs = nullptr) {
   const Tile<R> results(p, row, column);
   const float* x[R];
 #pragma GCC unroll 8
@@ -64,8 +71,9 @@ void tile(const Product& p, int64_t row, int64_t column, const float* w, Ahead a
   for (int64_t run = 0; run < p.runs; run++)
     for (int64_t k = 0; k < length; k += kChunk) {
       const int64_t count = std::min(kChunk, length - k);
-      add_terms<R>(x, k + (p.rows ? p.run_starts[run] : 0), count, w, ahead, sums, stride,
-                   !run && !k);
+      add_terms<R, kWidens>(x, k + (p.rows ? p.run_starts[run] : 0), count, w, pairs, ahead, sums,
+                            stride, !run && !k);
+      if (kWidens) pairs += count / 2 * kPanel;
       w += count * kPanel, ahead.at += count / 4 * ahead.step;
     }
   if (!direct) results.write(totals);
@@ -174,10 +182,19 @@ void block(const Product& p, Range rows, Range panels, float* scratch) {
   if (p.m == 1 && p.is_ready() && !p.rows)
     for (; panels.end - panels.begin >= kStreams; panels.begin += kStreams)
       streams(p, panels.begin);
+  const bool has_whole_pairs =
+      p.layout == kPacked && p.format == kBfloat16 && p.groups() * kGroup == p.depth;
   for (int64_t panel = panels.begin; panel < panels.end; panel++) {
     const float* w = p.is_ready() ? p.w + panel * p.depth * kPanel : scratch;
-    if (!p.is_ready()) pack_panel(p, panel, scratch);
     each_tile(p, rows, panel, p.depth / 4, w, [&](int64_t row, int64_t count, Ahead ahead) {
+      if (row == rows.begin && !p.is_ready()) {
+        // Widening costs next to nothing between the multiplications of a high tile.
+        if (has_whole_pairs && count >= kRows - 1) {
+          const auto first = count == kRows ? tile<kRows, true> : tile<kRows - 1, true>;
+          return first(p, row, panel * kPanel, w, ahead, p.w + panel * p.panel_size());
+        }
+        pack_panel(p, panel, scratch);
+      }
       tile_of(count, p, row, panel * kPanel, w, ahead);
     });
   }

@@ -89,7 +89,7 @@ struct Product {
   }
   // The scratch space that multiply_here needs for a packed weight.
   int64_t scratch_size() const {
-    return format == kFloat32 ? 0 : groups() * kGroup * std::max<int64_t>(m, kPanel);
+    return format == kFloat32 ? 0 : groups() * kGroup * (m + kPanel);
   }
   int64_t panels() const { return ceil_div(n, kPanel); }
   int64_t packed_size() const { return panels() * depth * kPanel; }

@@ -7,7 +7,7 @@ namespace stoker {
 namespace {
 
 // Panels that one row reads side by side. Memory delivers several streams faster than one.
-constexpr int kStreams = 4;
+constexpr int kStreams = kLanes == 16 ? 8 : 6;
 
 // A float32 panel whose values are all bfloat16's, as a packed bfloat16 one.
 void pair_up(const Product& p, const float* from, float* to) {
@@ -25,11 +25,12 @@ void pair_up(const Product& p, const float* from, float* to) {
 template <typename Kernel>
 class Rounded {
   using Group = typename Kernel::Group;
+  static constexpr bool kPrepares = requires { Kernel::prepare; };
 
  public:
   explicit Rounded(const Product& p)
       : p_(p), channels_(p.depth / p.taps), each_(ceil_div(channels_, kGroup)),
-        groups_(each_ * p.taps), size_(groups_ * block_size(Kernel::kFormat)) {
+        groups_(each_ * p.taps), size_(groups_ * Kernel::kBlock) {
     if (!p.rows) return;
     const auto in_groups = [&](int64_t at) {
       return channels_ % kGroup ? at / channels_ * each_ : at / kGroup;
@@ -42,14 +43,14 @@ class Rounded {
   void run_here(float* scratch) {
     x_ = (Group*)scratch;
     round({0, p_.m});
-    block({0, p_.m}, {0, p_.panels()}, nullptr);
+    block({0, p_.m}, {0, p_.panels()}, scratch + p_.m * groups_ * kGroup);
   }
 
   void run() {
     const int64_t pixels = p_.rows ? p_.pixels : p_.m;
     const Scratch rounded(pixels * each_ * sizeof(Group) / sizeof(float));
     x_ = (Group*)rounded.get();
-    const Blocks blocks(p_);
+    const Blocks blocks(p_, !kPrepares);
     // A block that has its rows to itself rounds them, and so finds them in its cache.
     const bool own_rows = blocks.across == 1 && pixels == p_.m && p_.taps == 1;
     if (!own_rows) {
@@ -58,7 +59,7 @@ class Rounded {
         round({pixels * part / parts, pixels * (part + 1) / parts});
       });
     }
-    const int64_t floats = p_.layout == kPacked ? 0 : size_ + p_.depth * kPanel;
+    const int64_t floats = p_.layout != kPacked ? size_ + p_.depth * kPanel : kPrepares * size_;
     blocks.run(p_, floats, [&](Range rows, Range panels, float* scratch) {
       if (own_rows) round(rows);
       block(rows, panels, scratch);
@@ -85,7 +86,7 @@ class Rounded {
     const int64_t length = p_.runs == 1 ? groups_ : groups_ / p_.runs;
     for (int64_t run = 0; run < p_.runs; run++) {
       Kernel::template add<R, P>(x, p_.rows ? runs_[run] : 0, length, w, size_, ahead, totals);
-      w += length * block_size(Kernel::kFormat), ahead.at += length * Kernel::kTurns * ahead.step;
+      w += length * Kernel::kBlock, ahead.at += length * Kernel::kTurns * ahead.step;
     }
     results.write(totals);
     for (int more = 1; more < P; more++)
@@ -93,12 +94,15 @@ class Rounded {
   }
 
   void block(Range rows, Range panels, float* scratch) const {
-    if (p_.m == 1 && p_.layout == kPacked)
-      for (; panels.end - panels.begin >= kStreams; panels.begin += kStreams)
+    const bool is_ready = p_.layout == kPacked && !kPrepares;
+    if constexpr (!kPrepares)
+      for (; p_.m == 1 && is_ready && panels.end - panels.begin >= kStreams; panels.begin += kStreams)
         tile<1, kStreams>(1, 0, panels.begin, p_.w + panels.begin * size_, {});
     for (int64_t panel = panels.begin; panel < panels.end; panel++) {
-      const float* w = p_.layout == kPacked ? p_.w + panel * size_ : scratch;
-      if (p_.layout != kPacked) {
+      const float* w = is_ready ? p_.w + panel * size_ : scratch;
+      if constexpr (kPrepares) {
+        Kernel::prepare(p_.w + panel * p_.panel_size(), groups_, scratch);
+      } else if (!is_ready) {
         pack_panel(p_, panel, scratch + size_);
         pair_up(p_, scratch + size_, scratch);
       }
@@ -134,6 +138,12 @@ bool has_rounded_kernel(const Product& p) {
 }
 
 void multiply_rounded(const Product& p, float* scratch) {
+  if constexpr (kLanes < 16)
+    if (p.format == kInt8 && !has_bytes() && p.m > 4 * kRows) {
+      const int64_t groups = ceil_div(p.depth / p.taps, kGroup);
+      if (groups % 2 == 0)
+        return (groups % 4 ? multiply_by<Spans<2>> : multiply_by<Spans<4>>)(p, scratch);
+    }
   if (p.format == kInt8)
     return (has_bytes() ? multiply_by<Int8<true>> : multiply_by<Int8<false>>)(p, scratch);
   (has_pairs() ? multiply_by<Bfloat16<true>> : multiply_by<Bfloat16<false>>)(p, scratch);

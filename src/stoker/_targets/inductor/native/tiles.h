@@ -30,9 +30,9 @@ struct Blocks {
   bool are_low;
   int64_t down, across = 1;
 
-  explicit Blocks(const Product& p)
+  explicit Blocks(const Product& p, bool may_be_low = true)
       : threads(threads_for(std::max<int64_t>(p.m, 4) * p.n * p.depth)),
-        are_low(p.packed_size() <= 64 << 10),
+        are_low(may_be_low && p.packed_size() <= 64 << 10),
         down(p.m <= 256 ? 1 : ceil_div(p.m, are_low ? 24 : 144)) {
     const int64_t tiles = ceil_div(p.m, kRows);
     if (down >= threads) {
