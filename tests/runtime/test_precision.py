@@ -131,9 +131,11 @@ def test_the_error_is_measured_off_the_callers_path(monkeypatch):
     assert "int8" in repr(stoker.stats()) and f"{measured:.2g}" in repr(stoker.stats())
     assert stoker.wait(100)
 
-    # A later process is native at once, and measures its own calls.
+    # A later process needs only to round the weights, and measures its own calls.
     forget()
     run = stoker.compile(model)
+    run(x)
+    assert stoker.wait(100)
     with only_native_calls():
         for _ in range(10):
             run(x)

@@ -6,24 +6,25 @@
 
 namespace stoker {
 
+// The signed integer of `width` bits that starts at bit `shift` of each lane.
+inline Bits field(Bits lanes, int shift, int width) {
+  return (Bits)((Ints)(lanes << (32 - width - shift)) >> (32 - width));
+}
+
 [[gnu::noinline]] inline void add_bytes(Bits& sum, Bits unsigned_bytes, Bits signed_bytes) {
-  for (int lane = 0; lane < kLanes; lane++)
-    for (int shift = 0; shift < 32; shift += 8)
-      sum[lane] += uint8_t(unsigned_bytes[lane] >> shift) * int8_t(signed_bytes[lane] >> shift);
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += (unsigned_bytes >> shift & 0xFF) * field(signed_bytes, shift, 8);
 }
 
 [[gnu::noinline]] inline void add_words(Bits& sum, Bits a, Bits b) {
-  for (int lane = 0; lane < kLanes; lane++)
-    for (int shift = 0; shift < 32; shift += 16)
-      sum[lane] += int16_t(a[lane] >> shift) * int16_t(b[lane] >> shift);
+  sum += field(a, 0, 16) * field(b, 0, 16) + field(a, 16, 16) * field(b, 16, 16);
 }
 
 [[gnu::noinline]] inline Bits scaled_words(Bits a, Bits b) {
-  Bits both = {};
-  for (int lane = 0; lane < kLanes; lane++)
-    for (int shift = 0; shift < 32; shift += 16)
-      both[lane] |= uint16_t((int16_t(a[lane] >> shift) * int16_t(b[lane] >> shift) + 0x4000) >> 15) << shift;
-  return both;
+  const auto half = [&](int shift) {
+    return (field(a, shift, 16) * field(b, shift, 16) + 0x4000) >> 15 & 0xFFFF;
+  };
+  return half(0) | half(16) << 16;
 }
 
 [[gnu::noinline]] inline void add_pairs(Vec& sum, Vec a, Vec b) {

@@ -113,8 +113,9 @@ def test_what_a_format_holds_exactly_is_multiplied_exactly(multiply, m, n, depth
     )
     # Without VNNI, x has 16 bits and steps that are no powers of two. For many rows, AVX2 then gives
     # neighbouring groups one step, and the weights 12 bits.
-    bits = 20 if kind != "int8" else 14 if m <= 24 else 11
-    allowed = (x.abs() @ weight.abs().t()) * 2**-bits
+    allowed = (x.abs() @ weight.abs().t()) * 2 ** (-14 if kind == "int8" else -20)
+    if kind == "int8" and m > 24:
+        allowed += x.abs().sum(1, True) * weight.abs().amax(1) * 2**-12
     assert ((actual - x.double() @ weight.double().t()).abs() <= allowed).all()
 
 

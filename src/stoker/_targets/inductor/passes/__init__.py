@@ -42,7 +42,7 @@ def optimise(
         if any_layout and (graph.switches.get("conv") != "bf16" or allowed != "full"):
             lowering.lower_convolutions(draft, platform)
         if any_layout:
-            lowering.lower_attention(draft, platform)
+            lowering.lower_attention(draft, platform, has_weights)
         if options.get("epilogue_fusion", True):
             epilogues.fuse_epilogues(draft)
         if hoists:

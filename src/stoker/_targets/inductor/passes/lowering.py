@@ -97,8 +97,11 @@ def lower_convolutions(draft: Draft, platform: str) -> None:
     draft.rewrite(rule)
 
 
-def lower_attention(draft: Draft, platform: str) -> None:
-    """Attention whose second result, which only a backward graph needs, is unused."""
+def lower_attention(draft: Draft, platform: str, in_model: bool) -> None:
+    """Attention whose second result, which only a backward graph needs, is unused.
+
+    In bfloat16 the kernel is more exact than eager's, so outside a model it would only look wrong.
+    """
 
     def rule(call: Value) -> Value | None:
         if call.op != "operator.getitem" or call.args[1] != 0 or not _is_taken(call, 4):
@@ -115,7 +118,9 @@ def lower_attention(draft: Draft, platform: str) -> None:
         query, key, value = (operand.example for operand in whole.args[:3])
         if key.shape != value.shape or query.shape[::3] != key.shape[::3] or not key.numel():
             return None
-        if _is_left_to_torch(call, platform, query.shape[2]):
+        if not (in_model or call.is_float32(4)) or _is_left_to_torch(
+            call, platform, query.shape[2]
+        ):
             return None
         tensors = [
             each and rounding.cast(draft, each, "float32") for each in (*whole.args[:3], mask)
