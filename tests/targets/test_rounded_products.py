@@ -111,8 +111,8 @@ def test_what_a_format_holds_exactly_is_multiplied_exactly(multiply, m, n, depth
     actual = (
         multiply(x, weight, "int8") if kind == "int8" else multiply(x, weight, "bfloat16", kind)
     )
-    # Without VNNI, x has 16 bits and steps that are no powers of two. For many rows, AVX2 then gives
-    # neighbouring groups one step, and the weights 12 bits.
+    # Without VNNI, x has 16 bits and steps that are no powers of two. For many rows, AVX2 then
+    # gives neighbouring groups one step, and the weights 12 bits.
     allowed = (x.abs() @ weight.abs().t()) * 2 ** (-14 if kind == "int8" else -20)
     if kind == "int8" and m > 24:
         allowed += x.abs().sum(1, True) * weight.abs().amax(1) * 2**-12

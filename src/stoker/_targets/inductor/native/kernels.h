@@ -1,4 +1,4 @@
-// stoker's own float32 operators, as generated code calls them. kernels.py declares each to
+// stoker's own operators, as generated code calls them. kernels.py declares each to
 // Inductor. Tensors are contiguous unless said otherwise, and an absent one is null. A weight may
 // have fewer bits, which its dtype says.
 #pragma once

@@ -73,7 +73,8 @@ void pack_by_output(const Product& p, int64_t column, float* to) {
         Vec terms[4];
         transpose((const float*)(from + k), stride / kInFloat, terms);
 #pragma GCC unroll 4
-        for (Vec each : terms) kInFloat == 1 ? put(each) : (put(of_pairs(each, 0)), put(of_pairs(each, 1)));
+        for (Vec each : terms)
+          kInFloat == 1 ? put(each) : (put(of_pairs(each, 0)), put(of_pairs(each, 1)));
       }
     for (; k < depth; k++) {
       float terms[kLanes];
@@ -110,7 +111,8 @@ void widen(const Product& p, int64_t panel, float* to) {
   const int64_t taps = p.taps, channels = p.depth / taps;
   for (int64_t tap = 0; tap < taps; tap++)
     for (int64_t left = channels; left > 0; left -= kGroup, block += block_size(kFormat)) {
-      left >= kGroup ? widen_block<kFormat>(block, kGroup, to) : widen_block<kFormat>(block, left, to);
+      if (left >= kGroup) widen_block<kFormat>(block, kGroup, to);
+      else widen_block<kFormat>(block, left, to);
       to += std::min(left, kGroup) * kPanel;
     }
 }
