@@ -199,3 +199,12 @@ def test_the_next_process_starts_native_until_the_break_is_edited_away(tmp_path)
     assert run_script(script) == [1, 0, True, False]
     helper.write_text("def last(x):\n    return x * 2\n")
     assert run_script(script) == [0, 1, False, False]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_operators_around_quantised_layers_are_compiled():
+    layers = nn.Sequential(nn.Linear(4, 5), nn.ReLU(), nn.Linear(5, 2))
+    net, x = torch.ao.quantization.quantize_dynamic(layers.eval()), torch.randn(3, 4)
+    run = stoker.compile(lambda x: net(x * 2).tanh(), options={"policy": "sync"})
+    torch.testing.assert_close(run(x), net(x * 2).tanh())
+    assert stoker.stats().native_calls

@@ -191,3 +191,20 @@ SCRIPT = """
 def test_the_next_run_starts_native():
     assert run_script(SCRIPT) == [0, 1, False]
     assert run_script(SCRIPT) == [2, 0, False]
+
+
+def test_a_custom_operators_backward_is_never_taken_from_an_old_trace():
+    for slope in (2.0, -7.0):
+
+        @torch.library.custom_op("stoker_tests::third", mutates_args=())
+        def third(x: torch.Tensor) -> torch.Tensor:
+            return x / 3
+
+        third.register_fake(lambda x: torch.empty_like(x))
+        third.register_autograd(lambda _, grad, slope=slope: grad * slope)
+        torch._dynamo.reset()
+        x = torch.randn(3, requires_grad=True)
+        run = stoker.compile(lambda x: torch.ops.stoker_tests.third(x).sum(), options=SYNC)
+        with only_native_calls():
+            assert torch.autograd.grad(run(x), x)[0].tolist() == [slope] * 3
+    assert "does not guard the code of stoker_tests.third" in repr(stoker.stats())

@@ -34,7 +34,8 @@ class Backend:
         self.has_sequences = False
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        assumptions.refuse_unguarded_code(module)
+        casts = frames.enters_autocast(module) or torch.is_autocast_enabled("cpu")
+        assumptions.refuse_unguarded_code(module, casts)
         assumptions.assume_unpatched(module, self.reads)
         self.reads.assume("switches('cpu')", what="torch's global settings")
         self.reads.note_output("".join(getattr(part, "code", "") for part in module.modules()))

@@ -5,6 +5,7 @@ stale one costs speed and never a result, so it is keyed loosely.
 """
 
 import contextlib
+import itertools
 import os
 import sys
 import types
@@ -26,13 +27,19 @@ _LOOKUPS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 
 def is_scrap(module: torch.nn.Module) -> bool:
     """Whether it is one of torch's single operators other than a product, which gains nothing."""
-    if modules.uncompiled(module) is not module:
+    if modules.uncompiled(module) is not module or _is_packed(module):
         return True
     own = type(module).forward.__module__.startswith("torch.nn.")
     if not own or not all(map(is_scrap, module.children())):
         return False
-    # A sequence of such operators can be fused.
-    return not _multiplies(module) and len(list(module.children())) < 2
+    # Such operators can be fused where one follows another.
+    pairs = itertools.pairwise(module.children())
+    return not _multiplies(module) and all(any(map(_is_packed, pair)) for pair in pairs)
+
+
+def _is_packed(module: torch.nn.Module) -> bool:
+    """Whether it is one of torch's quantised layers, which cannot be traced."""
+    return type(module).forward.__module__.startswith("torch.ao.nn.quantized.")
 
 
 def _multiplies(module: torch.nn.Module) -> bool:

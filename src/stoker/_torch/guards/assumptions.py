@@ -14,13 +14,15 @@ from stoker._errors import UnsupportedError, describe
 from stoker._torch.guards import conditions, identity
 from stoker._torch.guards.reads import Assumption, Reads
 from stoker._torch.guards.writer import Writer
+from stoker._torch.tensors import pytree
 
 _MAX_STEPS = 4
 _LIBRARIES = ("torch", "_operator", "operator", "math", "builtins", "einops")
 
 
-def refuse_unguarded_code(module: fx.GraphModule) -> None:
-    """Python that only AOTAutograd runs could be edited without any guard noticing."""
+def refuse_unguarded_code(module: fx.GraphModule, casts: bool) -> None:
+    """Python that only AOTAutograd runs could be edited without any guard noticing. `casts` says
+    whether autocast is on anywhere in the graph."""
     for part in module.modules():
         if not isinstance(part, fx.GraphModule) or [*part.parameters(), *part.buffers()]:
             raise UnsupportedError("its graph holds a module or a tensor by value")
@@ -29,15 +31,21 @@ def refuse_unguarded_code(module: fx.GraphModule) -> None:
             if node.op == "get_attr" and torch.is_tensor(getattr(part, node.target, None)):
                 raise UnsupportedError("its graph holds a tensor by value")
             if isinstance(target, torch._ops.OpOverload):
-                composite = torch._C.DispatchKey.CompositeImplicitAutograd
-                unseen = target.namespace != "aten" and target.has_kernel_for_dispatch_key(
-                    composite
-                )
+                unseen = target.namespace != "aten" and _runs_registered_code(target, node, casts)
             else:
                 package = str(getattr(target, "__module__", "")).partition(".")[0]
                 unseen = isinstance(target, types.FunctionType) and package not in _LIBRARIES
             if unseen:
                 raise UnsupportedError(f"Dynamo does not guard the code of {node.target}")
+
+
+def _runs_registered_code(op: Any, node: fx.Node, casts: bool) -> bool:
+    """A custom operator's decomposition, autocast rule or backward becomes part of the graph."""
+    keys = ["CompositeImplicitAutograd", *["AutocastCPU", "AutocastCUDA"] * casts]
+    if any(op.has_kernel_for_dispatch_key(getattr(torch._C.DispatchKey, key)) for key in keys):
+        return True
+    results = pytree.tree_leaves(node.meta.get("example_value"))
+    return op.namespace != "stoker" and any(torch.is_tensor(r) and r.requires_grad for r in results)
 
 
 def assume_unpatched(module: fx.GraphModule, reads: Reads) -> None:
