@@ -14,7 +14,7 @@ from torch import nn
 import stoker
 from stoker._protocol import platform
 from stoker._runtime.checks import errors, trials
-from stoker._targets.inductor import kernels
+from stoker._targets.inductor import kernels, passes
 
 pytestmark = pytest.mark.skipif(
     platform.host_platforms()[0] not in kernels.PANELS, reason="needs AVX2"
@@ -98,6 +98,19 @@ def test_each_kind_of_layer_with_emulated_vnni_and_bf16(tmp_path, monkeypatch):
             check_layers(precision)
             forget()
         check_bfloat16_model(freeze=False)
+
+
+@torch.no_grad()
+def test_only_an_input_that_cannot_be_negative_loses_its_sign():
+    between = [nn.ReLU(), nn.Identity(), nn.ReLU6(), nn.Hardtanh(), nn.MaxPool2d(2)]
+    between.append(nn.Sequential(nn.ReLU(), nn.MaxPool2d(2)))
+    layers = [layer for each in between for layer in (each, nn.Conv2d(32, 32, 1))]
+    model, x = nn.Sequential(*layers).eval(), torch.randn(1, 32, 8, 8)
+    assert error(rounded(model, "int8")(x), model(x)) < MOST["int8"] and stoker.wait(100)
+    last, level = resolvers()[-1], platform.host_platforms()[0]
+    nodes = passes.optimise(last.variants.graph, (), level, last.parts.options).graph.body.nodes
+    found = ["no_sign" in node.kwargs for node in nodes if node.op == kernels.CONVOLVE]
+    assert found == [True, False, True, False, False, True]
 
 
 @pytest.mark.parametrize(("precision", "share"), [("bfloat16", 0.5), ("int8", 17 / 64)])

@@ -36,7 +36,7 @@ _library = torch.library.Library(NAMESPACE, "DEF")
 _ops: Any = getattr(torch.ops, NAMESPACE)
 _PRODUCT = (
     "Tensor x, Tensor weight, int layout, int n, Tensor? scale, Tensor? shift, Tensor? residual,"
-    " bool relu"
+    " bool relu, bool has_no_sign"
 )
 
 
@@ -89,7 +89,7 @@ def dense(tensor: Tensor | None) -> Tensor | None:
 def _linear(x: Tensor, weight: Tensor, layout: int, n: int, depth: int, **end: Any) -> Any:
     _require(x.shape[1] == depth)
     epilogue = (dense(end.get("scale")), dense(end.get("shift")), None, "relu" in end)
-    return _ops.linear(dense(x), dense(weight), layout, n, *epilogue)
+    return _ops.linear(dense(x), dense(weight), layout, n, *epilogue, "no_sign" in end)
 
 
 def _convolve(
@@ -101,7 +101,9 @@ def _convolve(
     _require(x.shape[1] * geometry[0] * geometry[1] == depth)
     residual = channels_last(end.get("residual"))
     epilogue = (dense(end.get("scale")), dense(end.get("shift")), residual, "relu" in end)
-    out = _ops.convolve(channels_last(x), dense(weight), layout, n, *epilogue, geometry)
+    out = _ops.convolve(
+        channels_last(x), dense(weight), layout, n, *epilogue, "no_sign" in end, geometry
+    )
     _require(residual is None or residual.shape == out.shape)
     return out.permute(0, 3, 1, 2)
 

@@ -111,8 +111,9 @@ template <typename Fold>
 }
 
 // int8 weights. A group of x is whole multiples of a step of its own, in 8 bits with kBytes and
-// otherwise in 16. A group's sum is below 2^29, and is then added to a float.
-template <bool kBytes>
+// otherwise in 16. A group's sum is below 2^29, and is then added to a float. With kUnsigned,
+// x has no sign and so gains a bit, and the weights get their sign back instead.
+template <bool kBytes, bool kUnsigned = false>
 struct Int8 {
   static constexpr int kBlock = block_size(kInt8);
   static constexpr int kWords = kBytes ? kGroup / 4 : kGroup / 2, kTurns = kGroup / 2;
@@ -127,7 +128,7 @@ struct Int8 {
   // kLanes groups at a time, so that their steps are found in one vector. kSpan of them share one.
   template <int kSpan = 1>
   static void round(Groups x, int64_t count, Group* to) {
-    constexpr float kMost = kBytes ? 127 : 32768 / kSpan - 1;
+    constexpr float kMost = kUnsigned ? 255 : kBytes ? 127 : 32768 / kSpan - 1;
     for (; count > 0; count -= kLanes, to += kLanes) {
       const int64_t here = std::min<int64_t>(count, kLanes);
       Vec terms[kLanes][kVectors];
@@ -156,7 +157,7 @@ struct Int8 {
         narrow(whole, to[g].words);
       }
       const Bits sums = fold_each(each, [](Bits a, Bits b) { return a + b; });
-      const Bits offsets = ((Bits)splat(kRound) * uint32_t{kGroup} - sums) * 128;
+      const Bits offsets = ((Bits)splat(kRound) * uint32_t{kGroup} - sums) * (kUnsigned ? 0 : 128);
       for (int g = 0; g < here; g++) to[g].offset = offsets[g], to[g].step = steps[g];
     }
   }
@@ -201,11 +202,11 @@ struct Int8 {
           const float* quads = w + p * apart + kLanes + (kBytes ? k : k / 2) * kPanel;
           Bits left = (Bits)load(quads), right = (Bits)load(quads + kLanes);
           if (!kBytes) left = of_bytes(left, k % 2), right = of_bytes(right, k % 2);
+          if (kUnsigned) left ^= 0x80808080, right ^= 0x80808080;
 #pragma GCC unroll 8
           for (int r = 0; r < R; r++) {
-            constexpr auto step = kBytes ? add_bytes : add_words;
-            step(sums[2 * (p * R + r)], left, spread(x[r][g].words[k]));
-            step(sums[2 * (p * R + r) + 1], right, spread(x[r][g].words[k]));
+            add_terms(sums[2 * (p * R + r)], left, spread(x[r][g].words[k]));
+            add_terms(sums[2 * (p * R + r) + 1], right, spread(x[r][g].words[k]));
           }
         }
         // Or GCC would keep what it has loaded for the next word, and spill sums instead.
@@ -218,6 +219,10 @@ struct Int8 {
         store(totals + i * kLanes, fma(sum, step, load(totals + i * kLanes)));
       }
     }
+  }
+
+  [[gnu::always_inline]] static void add_terms(Bits& sum, Bits w, Bits x) {
+    kUnsigned ? add_bytes(sum, x, w) : kBytes ? add_bytes(sum, w, x) : add_words(sum, w, x);
   }
 
   // The even or the odd bytes, in 16 bits each.

@@ -10,12 +10,12 @@ using Handle = AtenTensorHandle;
 
 // x is [m][depth], and the result [m][n].
 void linear(Handle x, Handle weight, int64_t layout, int64_t n, Handle scale, Handle shift,
-            Handle residual, bool relu, Handle* out);
+            Handle residual, bool relu, bool has_no_sign, Handle* out);
 
 // x and the result are [batch][height][width][channels].
 void convolve(Handle x, Handle weight, int64_t layout, int64_t n, Handle scale, Handle shift,
-              Handle residual, bool relu, int64_t kernel_h, int64_t kernel_w, int64_t stride_h,
-              int64_t stride_w, int64_t pad_h, int64_t pad_w, int64_t dilation_h,
+              Handle residual, bool relu, bool has_no_sign, int64_t kernel_h, int64_t kernel_w,
+              int64_t stride_h, int64_t stride_w, int64_t pad_h, int64_t pad_w, int64_t dilation_h,
               int64_t dilation_w, Handle* out);
 
 // Each is [batch][heads][length][size], with any strides but the last. The result is

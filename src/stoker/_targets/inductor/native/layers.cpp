@@ -107,18 +107,18 @@ void winograd(Image in, const Product& whole, int64_t height, int64_t width) {
 }  // namespace
 
 void linear(Handle x, Handle weight, int64_t layout, int64_t n, Handle scale, Handle shift,
-            Handle residual, bool relu, Handle* out) {
+            Handle residual, bool relu, bool has_no_sign, Handle* out) {
   const int64_t m = sizes_of(x)[0], depth = sizes_of(x)[1];
   Product p{m, n, depth, data_of(x), depth, data_of(weight), layout == kByInput ? n : depth,
             Layout(layout), allocate({m, n}, out), n,
             {data_of(scale), data_of(shift), data_of(residual), relu}};
-  p.format = format_of(weight);
+  p.format = format_of(weight), p.has_no_sign = has_no_sign;
   multiply(p);
 }
 
 void convolve(Handle x, Handle weight, int64_t layout, int64_t n, Handle scale, Handle shift,
-              Handle residual, bool relu, int64_t kernel_h, int64_t kernel_w, int64_t stride_h,
-              int64_t stride_w, int64_t pad_h, int64_t pad_w, int64_t dilation_h,
+              Handle residual, bool relu, bool has_no_sign, int64_t kernel_h, int64_t kernel_w,
+              int64_t stride_h, int64_t stride_w, int64_t pad_h, int64_t pad_w, int64_t dilation_h,
               int64_t dilation_w, Handle* out) {
   const int64_t* sizes = sizes_of(x);
   Image in{data_of(x), sizes[0], sizes[1], sizes[2], sizes[3]};
@@ -131,7 +131,7 @@ void convolve(Handle x, Handle weight, int64_t layout, int64_t n, Handle scale, 
   Product p{in.batch * height * width, n, depth, in.data, c, data_of(weight), depth, Layout(layout),
             allocate({in.batch, height, width, n}, out), n,
             {data_of(scale), data_of(shift), data_of(residual), relu}};
-  p.format = format_of(weight);
+  p.format = format_of(weight), p.has_no_sign = has_no_sign;
   if (p.m == 0) return;
 
   if (layout == kWinograd) full_h += height % 2, full_w += width % 2;

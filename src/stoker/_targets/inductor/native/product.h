@@ -79,6 +79,8 @@ struct Product {
   // How many pixels a convolution's x has.
   int64_t pixels = 0;
   Format format = kFloat32;
+  // Whether nothing in x is negative.
+  bool has_no_sign = false;
 
   // Whether the float32 kernel can read the weight as it is.
   bool is_ready() const { return layout == kPacked && format == kFloat32; }

@@ -144,6 +144,8 @@ void multiply_rounded(const Product& p, float* scratch) {
       if (groups % 2 == 0)
         return (groups % 4 ? multiply_by<Spans<2>> : multiply_by<Spans<4>>)(p, scratch);
     }
+  if (p.format == kInt8 && p.has_no_sign && has_bytes())
+    return multiply_by<Int8<true, true>>(p, scratch);
   if (p.format == kInt8)
     return (has_bytes() ? multiply_by<Int8<true>> : multiply_by<Int8<false>>)(p, scratch);
   (has_pairs() ? multiply_by<Bfloat16<true>> : multiply_by<Bfloat16<false>>)(p, scratch);

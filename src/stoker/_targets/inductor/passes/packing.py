@@ -109,6 +109,8 @@ def prepack(draft: Draft, panel: int, precision: str) -> str:
                 rows = draft.call("view", taps_first, (n, taps * channels))
             weight = rounding.packed(draft, rows, taps, panel, kept)
         facts = call.kwargs | {"layout": int(layout)}
+        if precision == "int8" and rounding.has_no_sign(call.args[0]):
+            facts["no_sign"] = True
         return draft.call_as(call.example, call.op, call.args[0], weight, **facts)
 
     draft.rewrite(rule)

@@ -10,6 +10,10 @@ from stoker._targets.draft import Draft, Value
 GROUP = 32
 # Rounding an input pays only if it then meets this many outputs.
 _LEAST_OUTPUTS = 32
+_KEEP_SIGN = (
+    *("view", "_unsafe_view", "permute", "transpose", "squeeze", "unsqueeze", "slice", "clone"),
+    *("max_pool2d_with_indices", "_adaptive_avg_pool2d", "mean"),
+)
 
 
 def pads_little(channels: int) -> bool:
@@ -24,6 +28,16 @@ def format_for(weight: Value, n: int, channels: int, precision: str) -> str:
     return (
         "bfloat16" if weight.example.dtype == torch.bfloat16 and pads_little(channels) else "full"
     )
+
+
+def has_no_sign(x: Value) -> bool:
+    """Whether nothing in it can be negative, as after a ReLU."""
+    while (name := x.op.rpartition(".")[0].removeprefix("aten.")) in _KEEP_SIGN or (
+        x.op == "operator.getitem" and x.args[0].op == "aten.max_pool2d_with_indices.default"
+    ):
+        x = x.args[0]
+    least = x.args[1] if name == "hardtanh" and x.args[1:] else -1
+    return name == "relu" or "relu" in x.kwargs or (type(least) in (int, float) and least >= 0)
 
 
 def packed(draft: Draft, rows: Value, taps: int, panel: int, precision: str) -> Value:
