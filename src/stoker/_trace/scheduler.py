@@ -262,6 +262,10 @@ class Scheduler:
         except MemoryError:
             raise
         except Exception as error:
+            if "autograd's threading in combination with fork" in str(error):
+                return Traced(
+                    refusal="it has gradients, and autograd has started threads for a GPU"
+                )
             last = traceback.extract_tb(error.__traceback__)[-1]
             place = f"{last.filename.rpartition('/')[2]}:{last.lineno}"
             reason = f"the tracer failed at {place} with {describe(error)}"
