@@ -18,6 +18,9 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 for name in [name for name in os.environ if name.startswith("STOKER_")]:
     del os.environ[name]
+# In a CUDA build, a first backward that came after some test's trace would start autograd's threads
+# for a GPU, and no later test could have gradients traced in a fork.
+torch.ones((), requires_grad=True).backward()
 
 
 @pytest.fixture(scope="session")

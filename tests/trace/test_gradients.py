@@ -208,3 +208,17 @@ def test_a_custom_operators_backward_is_never_taken_from_an_old_trace():
         with only_native_calls():
             assert torch.autograd.grad(run(x), x)[0].tolist() == [slope] * 3
     assert "does not guard the code of stoker_tests.third" in repr(stoker.stats())
+
+
+def test_gradients_are_native_also_where_a_fork_cannot_compute_them():
+    found = run_script("""
+        import stoker
+        torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(2))
+        x = torch.ones(3, requires_grad=True)
+        x.sum().backward()
+        run = stoker.compile(lambda x: (x * x).sum(), options={"policy": "sync"})
+        run(x).backward()
+        stats = stoker.stats()
+        print(json.dumps([x.grad.tolist(), stats.native_calls, stats.failures]))
+    """)
+    assert found == [[3.0] * 3, 2, 0]
