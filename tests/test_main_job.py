@@ -37,8 +37,8 @@ SCRIPT = """
 
 
 def test_the_public_names():
-    names = "Bundle Prediction Stats StokerError compile export load predict stats wait"
-    assert " ".join(stoker.__all__) == names
+    names = "Bundle Comparison Prediction Stats StokerError compare compile export load predict"
+    assert " ".join(stoker.__all__) == f"{names} stats wait"
     assert all(hasattr(stoker, name) for name in stoker.__all__)
 
 
