@@ -163,6 +163,18 @@ def assert_as_accurate(actual, eager, exact):
     assert error <= 10 * eager_error, (error, eager_error)
 
 
+def halving(name, slope):
+    """Defines a custom operator, or redefines it, with a backward that multiplies by `slope`."""
+
+    @torch.library.custom_op(f"stoker_tests::{name}", mutates_args=())
+    def half(x: torch.Tensor) -> torch.Tensor:
+        return x / 2
+
+    half.register_fake(lambda x: torch.empty_like(x))
+    half.register_autograd(lambda _, grad: grad * slope)
+    return half
+
+
 def start_script(source, **env):
     preamble = "import json, torch\n"
     return subprocess.Popen(

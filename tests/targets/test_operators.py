@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_native_equals_eager, assert_same_story, native
+from support import assert_native_equals_eager, assert_same_story, halving, native
 from torch import nn
 from torch._higher_order_ops import while_loop
 from torch.nn.utils import rnn
@@ -75,13 +75,7 @@ def test_a_tensor_that_a_custom_operator_keeps_is_not_overwritten():
 def test_a_custom_operator_redefined_with_another_backward():
     def story(compile):
         for slope in (2.0, -7.0):
-
-            @torch.library.custom_op("stoker_tests::half", mutates_args=())
-            def half(x: torch.Tensor) -> torch.Tensor:
-                return x / 2
-
-            half.register_fake(lambda x: torch.empty_like(x))
-            half.register_autograd(lambda _, grad, slope=slope: grad * slope)
+            half = halving("half", slope)
             x = torch.randn(3, requires_grad=True)
             yield torch.autograd.grad(compile(lambda x, op=half: op(x).exp().sum())(x), x)
 

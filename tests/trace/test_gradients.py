@@ -5,7 +5,7 @@ import copy
 
 import pytest
 import torch
-from support import only_native_calls, run_script
+from support import halving, only_native_calls, run_script
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -195,19 +195,13 @@ def test_the_next_run_starts_native():
 
 def test_a_custom_operators_backward_is_never_taken_from_an_old_trace():
     for slope in (2.0, -7.0):
-
-        @torch.library.custom_op("stoker_tests::third", mutates_args=())
-        def third(x: torch.Tensor) -> torch.Tensor:
-            return x / 3
-
-        third.register_fake(lambda x: torch.empty_like(x))
-        third.register_autograd(lambda _, grad, slope=slope: grad * slope)
+        halving("halve", slope)
         torch._dynamo.reset()
         x = torch.randn(3, requires_grad=True)
-        run = stoker.compile(lambda x: torch.ops.stoker_tests.third(x).sum(), options=SYNC)
+        run = stoker.compile(lambda x: torch.ops.stoker_tests.halve(x).sum(), options=SYNC)
         with only_native_calls():
             assert torch.autograd.grad(run(x), x)[0].tolist() == [slope] * 3
-    assert "does not guard the code of stoker_tests.third" in repr(stoker.stats())
+    assert "does not guard the code of stoker_tests.halve" in repr(stoker.stats())
 
 
 def test_gradients_are_native_also_where_a_fork_cannot_compute_them():
