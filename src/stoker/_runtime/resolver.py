@@ -68,8 +68,8 @@ class Resolver:
         self.checker = Checker(variants, self._step_up)
         # The same graph at the next precision, once this one's error has proved too large.
         self.successor: Resolver | None = None
-        # What bundles have brought for this graph, at any precision.
-        self._bundled: list[tuple[Sequence[Variant], Blob]] = []
+        # What the latest bundle has brought for this graph, at any precision.
+        self._bundled: tuple[Sequence[Variant], Blob] | None = None
         # Those who call this graph. Without any, a server that is down is not asked for ever.
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
         self._lookups: dict[Symbols, Task] = {}
@@ -102,7 +102,7 @@ class Resolver:
     def take_bundle(self, variants: Sequence[Variant], blob: Blob) -> bool:
         """Load those of a bundle's variants that suit this host best. False if none does."""
         if self.settings.rounding != "full":
-            self._bundled = [(variants, blob)]
+            self._bundled = variants, blob
         own = [variant for variant in variants if variant.parts.key == self.parts.key]
         return any(
             sum(self.adopt(variant, blob) for variant in own if variant.platform == here)
@@ -142,8 +142,8 @@ class Resolver:
         self.row.withdraw()
         new.variants.offer({place: args[place] for place in examples.lasting_places(graph)})
         new.checker.expect(symbols, args)
-        for bundle in self._bundled:
-            new.take_bundle(*bundle)
+        if self._bundled:
+            new.take_bundle(*self._bundled)
         new.find(symbols, wait=False)
         if (symbols, None) not in new.downloads:
             new.checker.forget(symbols)
