@@ -73,3 +73,8 @@ def describe(error: BaseException) -> str:
     """One line that names the cause, for a reason or a warning."""
     text = " ".join(str(error).strip().split("\n\n")[0].split())[:600]
     return text if isinstance(error, StokerError) else f"{type(error).__name__}: {text}"
+
+
+def require_tuple(args: object) -> None:
+    if not isinstance(args, tuple):
+        raise UnsupportedError(f"args must be a tuple, such as (x,), not a {type(args).__name__}")

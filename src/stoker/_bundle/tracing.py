@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from stoker._bundle import programs, trees
 from stoker._bundle.manifest import Alias, Items, Leaf, Manifest, Symbol, Tree
-from stoker._errors import StokerError, UnsupportedError, describe
+from stoker._errors import StokerError, UnsupportedError, describe, require_tuple
 from stoker._fx.encode import Encoder
 from stoker._fx.sizes import from_sympy
 from stoker._graph import model as graphs
@@ -40,8 +40,7 @@ def trace(
     shapes: Any,
     settings: Settings,
 ) -> Traced:
-    if not isinstance(args, tuple):
-        raise UnsupportedError(f"args must be a tuple, such as (x,), not a {type(args).__name__}")
+    require_tuple(args)
     module = programs.as_module(model)
     name = getattr(model, "__name__", type(module).__name__)
     try:

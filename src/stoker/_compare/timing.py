@@ -13,7 +13,7 @@ import torch
 
 from stoker import _settings
 from stoker._compare.comparison import Comparison, ComparisonRow
-from stoker._errors import UnsupportedError
+from stoker._errors import require_tuple
 from stoker._runtime import ledger
 from stoker._runtime.checks.errors import error_of
 from stoker._torch.tensors import pytree
@@ -37,8 +37,7 @@ def compare(
     kwargs: dict[str, Any],
     options: dict[str, Any],
 ) -> Comparison:
-    if not isinstance(args, tuple):
-        raise UnsupportedError(f"args must be a tuple, such as (x,), not a {type(args).__name__}")
+    require_tuple(args)
     _settings.read(options)
     options = {name: value for name, value in options.items() if name != "freezing"}
     model = wrappers.original(model)

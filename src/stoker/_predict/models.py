@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from stoker import _settings
 from stoker._bundle.bundle import Bundle
-from stoker._errors import InputError, UnsupportedError, describe
+from stoker._errors import InputError, UnsupportedError, describe, require_tuple
 from stoker._hardware import catalogue
 from stoker._hardware.device import Device
 from stoker._predict import graphs
@@ -54,8 +54,7 @@ def precision_of(model: Any) -> str:
 def trace(
     model: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], device: Device
 ) -> Trace:
-    if not isinstance(args, tuple):
-        raise UnsupportedError(f"args must be a tuple, such as (x,), not a {type(args).__name__}")
+    require_tuple(args)
     if not callable(model) or isinstance(model, type):
         raise UnsupportedError(f"stoker takes a module or a function, not {model!r:.80}")
     try:
