@@ -172,6 +172,49 @@ def precision(lab: Lab, options: argparse.Namespace) -> None:
         table(f"Speed-up over `freeze`: {kind}", [{n: f"{m:.2f}x" for n, m in means.items()}])
 
 
+def generate(lab: Lab, options: argparse.Namespace) -> None:
+    """SmolLM2's generate() beside llama.cpp."""
+    rows: dict[str, list[dict[str, str]]] = collections.defaultdict(list)
+    home = lab.fresh()
+    for precision in options.contender or ("full", "bfloat16", "int8"):
+        measured = lab.probe("generation.speed", precision, options.repeats, STOKER_HOME=home)
+        for threads, found in measured.items():
+            start, rates = {"precision": precision, "threads": threads}, found["rates"]
+            for part, length in itertools.product(("decode", "prompt"), ("128", "1024")):
+                ours = rates[f"stoker {part} {length}"]
+                peers = (rates[f"llama.cpp {flash} {part} {length}"] for flash in (False, True))
+                peer, eager = max(peers, key=lambda r: r[1]), rates.get(f"eager {part} {length}")
+                row = start | {"prompt": length, "eager": _rate(eager) if eager else ""}
+                row |= {"llama.cpp": _rate(peer), "stoker": _rate(ours)}
+                row["over llama.cpp"] = f"{ours[1] / peer[1]:.2f}x"
+                if part == "decode":
+                    limit = found["limits"][length]
+                    row |= {"limit": f"{limit:.0f}", "of the limit": f"{ours[1] / limit:.0%}"}
+                rows[f"Tokens a second: {part}"].append(row)
+            batch, one = rates["stoker decode batch"], rates["stoker decode 128"]
+            rows["Decoding a batch of 8, and the tokens that equal eager's"].append(
+                start
+                | {
+                    "tokens a second": _rate(batch),
+                    "over a batch of 1": f"{batch[1] / one[1]:.1f}x",
+                }
+                | {"memory, GB/s": f"{found['memory'] / 1e9:.1f}"}
+                | {"stoker": str(found["agrees"]["stoker"])}
+                | {"llama.cpp": str(found["agrees"]["llama.cpp False"])}
+            )
+    for title, found in rows.items():
+        table(title, found)
+    added = {
+        name: f"{lab.probe('generation.memory', 'int8', STOKER_HOME=folder):.2f}x"
+        for name, folder in (("cold", lab.fresh()), ("warm", home))
+    }
+    table("Memory that stoker adds at int8, over the float32 weights", [added])
+
+
+def _rate(rates: list[float]) -> str:
+    return "{1:.0f} ({0:.0f}-{2:.0f})".format(*rates)
+
+
 def accuracy(lab: Lab, options: argparse.Namespace) -> None:
     """What each precision costs on real inputs, and the memory that it takes."""
     rows = [
@@ -373,6 +416,7 @@ def main() -> None:
         steady,
         precision,
         accuracy,
+        generate,
         programs,
         depth,
         targets,

@@ -1,5 +1,7 @@
 // A loop of each format's instruction alone. Each gives the multiplications that it has done, or 0
 // if the kernels do not use that instruction on this host.
+#include <omp.h>
+
 #include "instructions.h"
 
 using namespace stoker;
@@ -22,4 +24,17 @@ int loop_float32() { return loop<Vec, add_product>(1); }
 int loop_bfloat16() { return has_pairs() ? loop<Vec, add_pairs>(2) : 0; }
 int loop_int16() { return loop<Bits, add_words>(2); }
 int loop_int8() { return has_bytes() ? loop<Bits, add_bytes>(4) : 0; }
+
+// Reads each cache line once. Each thread takes its share as so many streams, side by side.
+void read_memory(const float* memory, int64_t count, int streams) {
+#pragma omp parallel
+  {
+    // Not a power of two, or the streams would meet in the cache's sets.
+    const int64_t length = count / omp_get_num_threads() / streams - 1040;
+    const float* first = memory + omp_get_thread_num() * streams * length;
+    for (int64_t at = 0; at < length; at += 16)
+      for (int stream = 0; stream < streams; stream++)
+        asm volatile("" : : "v"(load(first + stream * length + at)));
+  }
+}
 }

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import functools
 import pydoc_data.topics
 import re
 import subprocess
@@ -86,15 +87,27 @@ def steady(name: str, contenders: list[str]) -> dict[int, dict[str, Any]]:
     return found
 
 
-def rates() -> dict[str, float]:
-    """The operations a second of one core in each format that it has an instruction for."""
+@functools.cache
+def limits() -> ctypes.CDLL:
     level, native = platform.host_platforms()[0], Path(kernels.__file__).with_name("native")
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["-std=c++20", "-O2", "-shared", "-fPIC", f"-march={level}", f"-I{native}"]
+        flags = [
+            "-std=c++20",
+            "-O2",
+            "-fopenmp",
+            "-shared",
+            "-fPIC",
+            f"-march={level}",
+            f"-I{native}",
+        ]
         source = Path(__file__).with_name("limits.cpp")
         subprocess.run([*platform.compiler(), *flags, source, "-o", f"{folder}/l.so"], check=True)
-        library = ctypes.CDLL(f"{folder}/l.so")
-    loops = {name: library[f"loop_{name}"] for name in ("float32", "bfloat16", "int16", "int8")}
+        return ctypes.CDLL(f"{folder}/l.so")
+
+
+def rates() -> dict[str, float]:
+    """The operations a second of one core in each format that it has an instruction for."""
+    loops = {name: limits()[f"loop_{name}"] for name in ("float32", "bfloat16", "int16", "int8")}
     return {
         name: 2 * loop() / min(timeit.repeat(loop, number=1, repeat=50))
         for name, loop in loops.items()
@@ -102,7 +115,7 @@ def rates() -> dict[str, float]:
     }
 
 
-def _prose() -> list[str]:
+def prose() -> list[str]:
     """Sentences of Python's own reference manual, which every installation has."""
     text = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
     found = re.findall(r"(?<=\. )[A-Z][A-Za-z ,;'()-]{40,240}\.", text)
@@ -150,11 +163,11 @@ def accuracy(name: str) -> dict[str, dict[str, float]]:
         model, calls = models.load(name).model, [(each,) for each in _photographs().split(2)]
     elif name == models.SMOLLM2:
         model = models.FirstOutput(models.load("SmolLM2 generate").model, use_cache=False).eval()
-        ids = transformers.AutoTokenizer.from_pretrained(name)(" ".join(_prose()[:300])).input_ids
+        ids = transformers.AutoTokenizer.from_pretrained(name)(" ".join(prose()[:300])).input_ids
         calls = [(row[None].clone(),) for row in torch.tensor(ids[:2048]).view(8, 256)]
     else:
         model = _Embeds(transformers.AutoModel.from_pretrained(name)).eval()
-        split, sentences = transformers.AutoTokenizer.from_pretrained(name), _prose()[:200]
+        split, sentences = transformers.AutoTokenizer.from_pretrained(name), prose()[:200]
         batches = (sentences[at : at + 8] for at in range(0, 200, 8))
         given = (split(batch, padding=True, return_tensors="pt") for batch in batches)
         calls = [(each.input_ids, each.attention_mask) for each in given]

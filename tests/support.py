@@ -21,6 +21,7 @@ from stoker._graph.model import Block, Graph, Node, Ref, Tensor
 from stoker._protocol import key, messages, platform
 from stoker._runtime import ledger, resolver
 from stoker._runtime.tasks import runner
+from stoker._store import Store
 from stoker._trace.scheduler import Snapshot
 
 
@@ -118,6 +119,13 @@ def forget():
 def resolvers():
     """One for each graph that this process has, the oldest first."""
     return list(resolver._shared.values())
+
+
+def generated_code(server):
+    """The C++ of each of those graphs."""
+    store = Store(server.home, 10**12)
+    variants = (store.variants(each.parts.key)[0] for each in resolvers())
+    return [store.get(variant.notes["cpp"]).decode() for variant in variants]
 
 
 def native(function, options=None, **kwargs):

@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import native, only_native_calls, resolvers
+from support import generated_code, native, only_native_calls
 from torch import nn
 
 from stoker._graph.model import Block, Graph, Node, Ref, Tensor
-from stoker._store import Store
 from stoker._targets import repeats
 
 DEPTH = 10
@@ -54,12 +53,8 @@ def inputs(batch, length, spread=1):
 
 def built(server):
     """How many steps each graph has, and how many distinct pieces."""
-    store, found = Store(server.home, 10**12), []
-    for resolver in resolvers():
-        code = store.get(store.variants(resolver.parts.key)[0].notes["cpp"]).decode()
-        steps = re.findall(r"\{(piece\d+)::run", code)
-        found.append((len(steps), len(set(steps))))
-    return found
+    steps = (re.findall(r"\{(piece\d+)::run", code) for code in generated_code(server))
+    return [(len(each), len(set(each))) for each in steps]
 
 
 @pytest.mark.parametrize("freeze", [False, pytest.param(True, marks=pytest.mark.slow)])

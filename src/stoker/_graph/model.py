@@ -47,6 +47,8 @@ class Tensor(_Data, tag="tensor", frozen=True):
     role: Literal["argument", "weight", "constant"] = "argument"
     # Recorded only for graphs that address storage directly, as as_strided does.
     offset: Expr | None = None
+    # Whether the graph only extends this input, which may then come with any strides.
+    grows: bool = False
 
 
 class Int(_Data, tag="int", frozen=True):

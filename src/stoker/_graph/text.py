@@ -65,6 +65,7 @@ def _result(spec: Result, names: Sequence[str]) -> str:
 
     words = [f"{spec.dtype}{sizes(spec.sizes)} strides {sizes(spec.strides)}"]
     words += [] if spec.offset is None else [f"offset {expr.spell(spec.offset, names)}"]
+    words += ["grows"] * spec.grows
     return " ".join(
         [*words, *(w for w in (spec.device, spec.role) if w not in ("cpu", "argument"))]
     )

@@ -12,7 +12,7 @@ from stoker._torch import versions
 
 # Raise this when the same graph would give other native code.
 # tests/protocol/test_codegen.py notices when that is due.
-CODEGEN = 3
+CODEGEN = 4
 # Raise this too when code loads differently. Clients from here on can load each other's code, so a
 # worker builds for all of them, and an IREE bundle of any of them runs without torch.
 OLDEST_CODEGEN = 2

@@ -49,6 +49,8 @@ class Stamp:
         return tuple(self._marks), self._sample
 
     def _read(self) -> bytes:
+        # This tight loop waits for many cache lines at once, and the copying for one at a time.
+        _BYTES.take(self._runs, mode="clip")
         sample: bytes = _RUNS[self._runs].tobytes()
         return sample + _BYTES[self._single].tobytes() if len(self._single) else sample
 

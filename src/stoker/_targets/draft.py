@@ -41,8 +41,11 @@ class Value:
         self.args, self.kwargs = _substituted((self.args, self.kwargs), new)
 
     def is_float32(self, rank: int) -> bool:
+        return self.is_one_of([torch.float32], rank)
+
+    def is_one_of(self, dtypes: Sequence[torch.dtype], rank: int) -> bool:
         tensor = self.example
-        return torch.is_tensor(tensor) and (tensor.dtype, tensor.dim()) == (torch.float32, rank)
+        return torch.is_tensor(tensor) and tensor.dtype in dtypes and tensor.dim() == rank
 
     def storages(self) -> set[int]:
         leaves = interpret.flatten(self.example)

@@ -1,19 +1,23 @@
 """Symbolic sizes: what is known of them, and what has been assumed."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import sympy
 import torch
 from torch._prims_common import is_contiguous_or_false as is_surely_contiguous
 from torch.fx.experimental import _config
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols as symbols_from_data
 from torch.fx.experimental.symbolic_shapes import guard_or_false as holds_unless_from_data
 from torch.fx.experimental.symbolic_shapes import statically_known_true as surely
 from torch.fx.experimental.symbolic_shapes import sym_eq as all_equal
 from torch.utils._sympy.numbers import int_oo
+
+from stoker._torch.patches import applied, patching
 
 __all__ = [
     "all_equal",
@@ -43,10 +47,23 @@ def assume(fact: Any) -> None:
     torch._check(fact)
 
 
-def size_oblivious(on: bool) -> AbstractContextManager[object]:
+@contextlib.contextmanager
+def size_oblivious(on: bool) -> Iterator[None]:
     """Whether a symbolic size may be 0 or 1."""
     settings: Any = _config
-    return settings.patch(backed_size_oblivious=on)  # type: ignore[no-any-return]
+    with settings.patch(backed_size_oblivious=on), applied([_without_hints_for_cpp] * on):
+        yield
+
+
+@patching(SymNode, "has_hint")
+def _without_hints_for_cpp(has_hint: Any) -> Any:
+    """torch's C++ does not know that setting. Where sizes have hints it settles whether a tensor is
+    contiguous by them, and so guards on whether a batch is 1."""
+
+    def for_python(node: Any) -> bool:
+        return "has_hint" in sys._getframe(1).f_code.co_names and bool(has_hint(node))
+
+    return for_python
 
 
 class Shapes:

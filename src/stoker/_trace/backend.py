@@ -9,12 +9,13 @@ from torch import fx
 
 from stoker._errors import UnsupportedError
 from stoker._fx.encode import addresses_storage, encode
-from stoker._graph import codec, model, ops
+from stoker._graph import caches, codec, model
+from stoker._graph.model import Graph
 from stoker._runtime import overlap
 from stoker._runtime.checks import examples
 from stoker._runtime.dispatch import symbol_reader
 from stoker._torch import aot, modes, symbols
-from stoker._torch.dynamo import frames
+from stoker._torch.dynamo import decoders, frames
 from stoker._torch.guards import assumptions
 from stoker._torch.guards.reads import Reads
 from stoker._trace.record import Backward, Forward
@@ -25,13 +26,16 @@ _LAZY_VIEWS = ("aten._conj.default", "aten._neg_view.default")
 class Backend:
     __name__ = "stoker"
 
-    def __init__(self, reads: Reads) -> None:
-        self.reads = reads
+    def __init__(self, reads: Reads, axis: decoders.Axis) -> None:
+        """`axis` is that of the caches, if the call is known to be a decoder's."""
+        self.reads, self.axis = reads, axis
+        self.graph: Graph | None = None
+        # The inputs that grow, by their paths.
+        self.growing: dict[str, torch.Tensor] = {}
         self.example: list[Any] | None = None
         self.forward: Forward | None = None
         self.backward: Backward | None = None
         self.conditions: list[str] = []
-        self.has_sequences = False
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         casts = frames.enters_autocast(module) or torch.is_autocast_enabled("cpu")
@@ -45,6 +49,7 @@ class Backend:
                 for device in ("cpu", "cuda")
             ]
         paths = frames.input_paths(module)
+        decoders.share_lengths(frames.traced_inputs(module), self.axis)
         halves: list[fx.GraphModule] = []
 
         def keep(graph: fx.GraphModule, _: object) -> Any:
@@ -68,7 +73,10 @@ class Backend:
     ) -> None:
         module = halves[0]
         graph, literals = encode(module, frozenset(facts.weights))
-        self.has_sequences = any(node.op in ops.OWN for node in graph.body.nodes)
+        if len(halves) == 1 and not frames.may_read_strides():
+            graph = caches.growing(graph)
+        self.graph, specs = graph, zip(graph.inputs, paths, inputs)
+        self.growing = {path: value for spec, path, value in specs if getattr(spec, "grows", False)}
         written = set(model.mutated_inputs(graph))
         tensors = [place for place, value in enumerate(inputs) if isinstance(value, torch.Tensor)]
         views = set(facts.views.values())

@@ -12,7 +12,7 @@ from stoker._runtime.ledger import Row
 from stoker._torch.guards import identity
 
 # Raise this when a record, or anything that it pickles, changes. Older ones are then ignored.
-VERSION = 3
+VERSION = 4
 # How a global of the traced frame is found again.
 Global = tuple[Literal["module", "builtins", "graph", "value"], Any]
 
@@ -57,7 +57,7 @@ class Backward(Half):
 
 @dataclass
 class Record:
-    # Marshalled code that defines `check` and `assumed`, with what they refer to.
+    # Marshalled code that defines the functions of lines.py, with what they refer to.
     guards: bytes
     constants: list[Any]
     fingerprints: list[bytes]

@@ -1,11 +1,9 @@
 """A saved trace, loaded: its guards, and the function that runs in place of the model."""
 
 import builtins
-import contextlib
 import importlib
 import io
 import marshal
-import os
 import pickle
 import sys
 import types
@@ -19,14 +17,13 @@ import torch
 from stoker._fx.interpret import Uncompiled
 from stoker._graph import codec
 from stoker._graph.model import Graph
-from stoker._log import log
 from stoker._runtime import overlap
 from stoker._runtime.dispatch import Dispatcher
 from stoker._runtime.tasks import runner
 from stoker._settings import Settings
 from stoker._torch import modes
-from stoker._torch.guards import conditions, identity
 from stoker._trace import gradients
+from stoker._trace.guards import Guards
 from stoker._trace.record import Declined, Envelope, Half, Record
 
 _MAX_TWINS = 4
@@ -42,7 +39,7 @@ class Trace:
         self._graph = _Graph(self.record, name, settings)
         self._scope = {name: self._global(*found) for name, found in self.record.globals.items()}
         # One for each set of objects that has passed for those of the trace, the latest first.
-        self._guards: tuple[_Guards, ...] = (_Guards(self.record, self._scope, path),)
+        self._guards: tuple[Guards, ...] = (Guards(self.record, self._scope, path),)
         code = marshal.loads(self.record.bytecode).replace(co_consts=self.record.bytecode_constants)
         self.run: Callable[..., Any] = types.FunctionType(code, self._scope)
 
@@ -54,7 +51,7 @@ class Trace:
             twins |= guards.identities.met_twin
             guards.identities.met_twin = False
         # Equal objects at other addresses do as well here as they would in another process.
-        if twins and (fresh := _Guards(self.record, self._scope)).hold(function, args, kwargs):
+        if twins and (fresh := Guards(self.record, self._scope)).hold(function, args, kwargs):
             self._guards = (fresh, *self._guards[: _MAX_TWINS - 1])
             return True
         return False
@@ -103,35 +100,6 @@ class Trace:
             with runner.unforkable():
                 return sys.modules.get(value) or importlib.import_module(value)
         return {"graph": self._graph.call, "builtins": vars(builtins)}.get(kind, value)
-
-
-class _Guards:
-    def __init__(self, record: Record, scope: dict[str, Any], path: Path | None = None) -> None:
-        self.expected, self.path = record.assumptions, path
-        self.identities = conditions.Identities(record.fingerprints)
-        namespace = conditions.namespace(scope, record.constants, self.identities)
-        exec(marshal.loads(record.guards), namespace)
-        # Taken out, since a cycle would keep a dropped model until the next full collection.
-        self._check, self._assumed = namespace.pop("check"), namespace.pop("assumed")
-        # They are about the objects that the guards find, so they wait until the guards first hold.
-        self._assumptions_hold: bool | None = None
-
-    def hold(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        try:
-            if not self._check(function, args, kwargs):
-                return False
-            if self._assumptions_hold is None:
-                values = self._assumed(function, args, kwargs)
-                self._assumptions_hold = [*map(identity.fingerprint, values)] == self.expected
-                if self._assumptions_hold and self.path:
-                    # The least recently used traces are evicted first.
-                    with contextlib.suppress(OSError):
-                        os.utime(self.path)
-            return self._assumptions_hold
-        except Exception:
-            # As in Dynamo, a value that cannot be reached fails its guard.
-            log.debug("stoker: a guard could not be checked", exc_info=True)
-            return False
 
 
 class _Graph:

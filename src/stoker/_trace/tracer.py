@@ -16,8 +16,10 @@ from typing import Any
 import torch
 
 from stoker._errors import UnsupportedError, describe
-from stoker._torch import symbols
-from stoker._torch.dynamo import calls
+from stoker._graph import caches, ops
+from stoker._graph.model import Graph
+from stoker._torch import patches, symbols
+from stoker._torch.dynamo import calls, decoders
 from stoker._torch.guards import assumptions, conditions, identity
 from stoker._torch.guards.reads import Reads
 from stoker._trace import frame
@@ -44,8 +46,26 @@ def trace(
     """`varying` numbers the dimensions of `tensors`. Raises UnsupportedError where Dynamo has to
     run in the caller's process."""
     attempt = functools.partial(_trace, call, tensors, history, dynamic, hides_gpus)
-    traced, has_sequences = attempt(varying)
-    if has_sequences and dynamic is not False:
+    may_decode = dynamic is None and not torch.is_grad_enabled()
+    has_tokens = any(tensor.dtype in (torch.int32, torch.int64) for tensor in tensors)
+
+    def as_decoder(axis: decoders.Axis) -> Traced | None:
+        with (
+            contextlib.suppress(UnsupportedError, RuntimeError),
+            decoders.at_any_size(tensors, axis),
+        ):
+            traced, graph = attempt(frozenset(), axis)
+            return traced if caches.kept_keys(graph)[1:] else None
+        return None
+
+    try:
+        with patches.applied([decoders.stopping_at_a_cache] * (may_decode and has_tokens)):
+            traced, graph = attempt(varying)
+    except decoders.MetCache as met:
+        return as_decoder(met.axis) or attempt(varying)[0]
+    if may_decode and (keys := caches.kept_keys(graph))[1:]:
+        return as_decoder(caches.axis(graph, keys)) or traced
+    if dynamic is not False and any(node.op in ops.OWN for node in graph.body.nodes):
         # Batch and time always vary, down to 1, so one trace is made for all of their sizes. A
         # model that treats a size of 1 apart refuses that, and keeps the first trace.
         everything = frozenset(range(sum(tensor.dim() for tensor in tensors)))
@@ -61,20 +81,21 @@ def _trace(
     dynamic: bool | None,
     hides_gpus: bool,
     varying: frozenset[int],
-) -> tuple[Traced, bool]:
+    axis: decoders.Axis = None,
+) -> tuple[Traced, Graph]:
     dims = [(tensor, dim) for tensor in tensors for dim in range(tensor.dim())]
     marked = [dims[place] for place in varying] if dynamic is None else []
     given, reads = dict(zip(("function", "args", "kwargs"), call)), Reads()
-    backend = Backend(reads)
+    backend = Backend(reads, axis)
     output = calls.trace(frame.call, given, backend, reads, marked, history, dynamic)
     if hides_gpus and reads.about_gpus:
         raise UnsupportedError(f"it uses {reads.about_gpus}, and a forked process sees no GPU")
-    if backend.forward is None:
+    if backend.forward is None or backend.graph is None:
         raise UnsupportedError("it has no tensor operations of its own")
     writer = output.guards
-    writer.write(backend.conditions)
+    writer.write(backend.conditions, backend.growing)
     numbers = [value for value in output.bytecode.co_consts if identity.is_literal(value)]
-    reads.note_output("\n".join([repr(numbers), *writer.lines]))
+    reads.note_output("\n".join([repr(numbers), *writer.lines.all]))
     scope = {**conditions.NAMESPACE, "G": vars(frame), "C": writer.constants, "K": writer.objects}
     scope["L"] = given
     assumed = assumptions.Locator(writer, reads, lambda text: eval(text, scope)).written()
@@ -103,7 +124,7 @@ def _trace(
     needed = writer.modules | pickler.modules | named | sources.keys()
     modules = sorted(name for name in needed if name.partition(".")[0] != "stoker")
     envelope = Envelope(modules, library_versions(modules), sources, buffer.getvalue())
-    return Traced(envelope, reads.local, example=backend.example), backend.has_sequences
+    return Traced(envelope, reads.local, example=backend.example), backend.graph
 
 
 def _checked_constant(value: Any) -> Any:

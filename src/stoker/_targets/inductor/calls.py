@@ -14,6 +14,8 @@ from stoker._torch.inductor import fallbacks
 
 def write_call(call: fallbacks.Fallback) -> None:
     if call.op.namespace == kernels.NAMESPACE:
+        if operators.short_name(call.op) == "append" and not fallbacks.is_input(call.args[0]):
+            raise UnsupportedError("Inductor has assumed the strides of an input that grows")
         arguments = map(_argument, interpret.flatten([call.args, list(call.kwargs.values())]))
         with call.results() as results:
             listed = ", ".join([*arguments, *results])

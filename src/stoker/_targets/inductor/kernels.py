@@ -14,6 +14,7 @@ from stoker._torch.symbols import is_surely_contiguous
 
 # The colon keeps these names off the allow-list, so only a pass can put them in a graph.
 LINEAR, CONVOLVE, ATTEND = "kernel:linear", "kernel:convolve", "kernel:attend"
+APPEND = "kernel:append"
 # A recurrent layer as clients send it, and one whose weights are packed.
 RNN, PACKED_RNN = "stoker.rnn.default", "kernel:recur"
 # The width of a packed panel, as in native/vector.h. Passes use the kernels on these platforms.
@@ -64,7 +65,19 @@ def _convolve_result(x: Tensor, weight: Tensor, layout: int, n: int, *rest: Any)
     return x.new_empty((x.shape[0], *sizes, n))
 
 
-@declare("attend(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale) -> Tensor")
+@declare("append(Tensor start, Tensor end, int dim) -> Tensor")
+def _append_result(start: Tensor, end: Tensor, dim: int) -> Tensor:
+    sizes, strides, position = list(start.shape), [0] * start.dim(), 1
+    sizes[dim] += end.shape[dim]
+    for other in (*(d for d in reversed(range(start.dim())) if d != dim), dim):
+        strides[other], position = position, position * sizes[other]
+    return start.new_empty_strided(sizes, strides)
+
+
+@declare(
+    "attend(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale, float cap,"
+    " float fill, bool is_softmax) -> Tensor"
+)
 def _attend_result(query: Tensor, *_: Any) -> Tensor:
     batch, heads, length, size = query.shape
     return query.new_empty((batch, length, heads, size))
@@ -108,9 +121,13 @@ def _convolve(
     return out.permute(0, 3, 1, 2)
 
 
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: Any
-) -> Any:
+def _append(start: Tensor, end: Tensor, dim: int) -> Any:
+    sizes = enumerate(zip(start.shape, end.shape, strict=True))
+    _require(all(other == dim or ours == theirs for other, (ours, theirs) in sizes))
+    return _ops.append(start, end, dim)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **facts: Any) -> Any:
     def by_rows(tensor: Tensor) -> Tensor:
         return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
@@ -119,8 +136,14 @@ def _attend(
     if mask is not None:
         mask = by_rows(mask.expand(*mask.shape[:-1], key.shape[2]))
         mask = mask.expand(*query.shape[:3], key.shape[2])
-    scale = 1 / math.sqrt(int(query.shape[3])) if scale is None else scale
-    return _ops.attend(*map(by_rows, (query, key, value)), mask, causal, scale).transpose(1, 2)
+    if (scale := facts["scale"]) is None:
+        scale = 1 / math.sqrt(int(query.shape[3]))
+    numbers = map(float, (scale, facts.get("cap", 0), facts.get("fill", -math.inf)))
+    is_softmax = facts.get("is_softmax", False)
+    rest = facts.get("causal", False), *numbers, is_softmax
+    result = _ops.attend(*map(by_rows, (query, key, value)), mask, *rest).transpose(1, 2)
+    # A product's result is contiguous, and later views rely on that.
+    return dense(result) if is_softmax else result
 
 
 def recur(
@@ -159,5 +182,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     LINEAR: _linear,
     CONVOLVE: _convolve,
     ATTEND: _attend,
+    APPEND: _append,
     PACKED_RNN: functools.partial(recur, layout=Layout.PACKED),
 }

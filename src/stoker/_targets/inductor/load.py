@@ -2,15 +2,15 @@
 
 import ctypes
 import functools
-from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy
 import torch
 
 from stoker._fx import interpret
 from stoker._graph import codec, model
-from stoker._graph.expr import evaluate
+from stoker._graph.expr import Sym, evaluate
 from stoker._graph.model import Graph, Int, Tensor
 from stoker._targets import Artifact, NativeError, Run
 from stoker._targets.inductor import libraries
@@ -18,7 +18,7 @@ from stoker._targets.inductor.manifest import Manifest, Site, arranger
 
 # The kinds of input and the flags of a tensor, as runtime.cpp numbers them.
 _TENSOR, _INT = 1, 2
-_WRITTEN, _ON_DEVICE = 1, 2
+_WRITTEN, _ON_DEVICE, _GROWS = 1, 2, 4
 _SCALARS = {"none": 0, "float": 3, "bool": 4, "int": 5}
 _SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
@@ -32,15 +32,15 @@ def load(graph: Graph, blobs: Mapping[str, bytes], replays: bool) -> Artifact:
         library = cuda.Launcher(library, graph, manifest, blobs["model"], replays)
     sites = [_site(site) for site in manifest.sites]
     arrange = arranger(manifest)
-    rows = list(_rows(graph, launched="model" in blobs))
+    outputs = (len(manifest.fresh), *manifest.fresh)
+    given = (len(graph.symbols), *map(Sym, range(len(graph.symbols))), len(graph.inputs))
+    table_for = _table_maker([*given, *_rows(graph, launched="model" in blobs), *outputs])
 
     def run_site(number: int, values: list[Any]) -> list[torch.Tensor]:
         return sites[number](values)
 
     def for_symbols(symbols: tuple[int, ...]) -> Run:
-        cells = [cell if type(cell) is int else evaluate(cell, symbols) for cell in rows]
-        outputs = (len(manifest.fresh), *manifest.fresh)
-        table = array("q", (len(symbols), *symbols, len(graph.inputs), *cells, *outputs)).tobytes()
+        table = table_for(symbols)
 
         def run(args: list[Any]) -> Sequence[Any] | None:
             results = library.run(args, table, run_site)
@@ -55,6 +55,21 @@ def load(graph: Graph, blobs: Mapping[str, bytes], replays: bool) -> Artifact:
     return for_symbols
 
 
+def _table_maker(cells: list[Any]) -> Callable[[tuple[int, ...]], bytes]:
+    """Each decode step comes with new sizes, so only what depends on them is worked out anew."""
+    varying = [place for place, cell in enumerate(cells) if not isinstance(cell, int)]
+    numbers = {cell: at for at, cell in enumerate(dict.fromkeys(cells[p] for p in varying))}
+    places, sources = numpy.array([varying, [numbers[cells[place]] for place in varying]], int)
+    fixed = numpy.array([cell if isinstance(cell, int) else 0 for cell in cells], numpy.int64)
+
+    def table_for(symbols: tuple[int, ...]) -> bytes:
+        table = fixed.copy()
+        table[places] = numpy.array([evaluate(cell, symbols) for cell in numbers], int)[sources]
+        return table.tobytes()
+
+    return table_for
+
+
 def _rows(graph: Graph, launched: bool) -> Iterator[Any]:
     """What runtime.cpp checks each input against."""
     written, device = model.mutated_inputs(graph), model.device_of(graph) if launched else None
@@ -62,7 +77,7 @@ def _rows(graph: Graph, launched: bool) -> Iterator[Any]:
         if isinstance(spec, Tensor):
             offset = -1 if spec.offset is None else spec.offset
             flags = _WRITTEN * (place in written) | _ON_DEVICE * (spec.device == device)
-            yield from (_TENSOR, _dtype_number(spec.dtype), flags, offset)
+            yield from (_TENSOR, _dtype_number(spec.dtype), flags | _GROWS * spec.grows, offset)
             yield from (len(spec.sizes), *spec.sizes, *spec.strides)
         elif isinstance(spec, Int):
             yield from (_INT, spec.value)

@@ -21,8 +21,12 @@ from stoker._torch.inductor.source import DEFINES, NATIVE
 
 _SOURCES = sorted([*Path(__file__).with_name("native").iterdir(), *NATIVE.iterdir()])
 _TORCH = Path(torch.__file__).parent
-# The source file of each kernel. One is compiled when a graph first calls it.
-_KERNELS = {"linear": "layers", "convolve": "layers", "attend": "attention", "recur": "recurrent"}
+# The source files of each kernel. One is compiled when a graph first calls it.
+_KERNELS = {
+    **dict.fromkeys(("linear", "convolve"), ("layers",)),
+    "attend": ("attention", "decoding"),
+    "recur": ("recurrent",),
+}
 # No fast-math flag: they change results, and one sets flush-to-zero in the process that loads.
 _FLAGS = (
     "-std=c++20 -O3 -DNDEBUG -fPIC -fopenmp -w -fvisibility=hidden -fno-trapping-math"
@@ -39,9 +43,10 @@ _CAPABILITIES = {
 
 def compile_library(source: str, platform: str, has_fewer_bits: bool) -> bytes:
     """Builds in the current folder. Its paths stay out of the library, which is reproducible."""
-    called = {file for name, file in _KERNELS.items() if f"stoker::{name}(" in source}
+    called = {f for name, files in _KERNELS.items() if f"stoker::{name}(" in source for f in files}
     objects = _objects([*_product(has_fewer_bits), *sorted(called)] if called else [])
-    objects["runtime.o"] = ("-c", "runtime.cpp")
+    for name in ("runtime", *["growth"] * ("stoker::append(" in source)):
+        objects[f"{name}.o"] = ("-c", f"{name}.cpp")
     header = (*GENERATED_FLAGS, "-x", "c++-header", "prelude.h")
     folder = _make(platform, {"prelude.h.gch": header, **objects})
     Path("graph.cpp").write_text(source)

@@ -16,6 +16,7 @@ from torch._guards import CompileContext, TracingContext
 
 from stoker._torch import patches
 
+_LAYOUT = {"stride", "is_contiguous", "dim_order", "storage_offset", "data_ptr", "untyped_storage"}
 # Whom to tell when a frame that stoker has compiled reaches its limit, by Dynamo's number for it.
 _frames: dict[int | None, Callable[[str], object]] = {}
 
@@ -45,6 +46,16 @@ def as_called(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
 def input_paths(module: torch.fx.GraphModule) -> list[str]:
     """How each input is reached from the frame's locals `L` and globals `G`."""
     return [source.name if source else "" for source in _sources(module)]
+
+
+def traced_inputs(module: torch.fx.GraphModule) -> list[Any]:
+    """With their symbolic sizes."""
+    return [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+
+
+def may_read_strides() -> bool:
+    """Whether any of the Python that was traced could tell one layout from another."""
+    return any(not _LAYOUT.isdisjoint(code.co_names) for code in TracingContext.get().traced_code)
 
 
 def _sources(module: torch.fx.GraphModule) -> list[Any]:

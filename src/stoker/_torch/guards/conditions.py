@@ -97,12 +97,15 @@ class Tensors:
 
     def __init__(self, specs: Sequence[TensorSpec]) -> None:
         self.specs = specs
+        self.kinds: list[type] = []
         self.quick: Callable[..., bool] = _unset
 
     def __call__(self, *tensors: torch.Tensor) -> bool:
-        if not all(map(_fits, tensors, self.specs)):
+        kinds = [*map(type, tensors)]
+        if kinds != (self.kinds or kinds) or not all(map(_fits, tensors, self.specs)):
             return False
         if self.quick is _unset:
+            self.kinds = kinds
             self.quick = _guards.TensorGuards(
                 *tensors,
                 dynamic_dims_sizes=[list(spec[4]) for spec in self.specs],
@@ -174,10 +177,10 @@ def exactly(value: object, expected: object) -> bool:
 
 
 def class_member(kind: type, name: str) -> Any:
-    """The code of what `name` is for instances of the class."""
+    """The function that `name` is for instances of the class."""
     member = next(vars(base)[name] for base in kind.__mro__ if name in vars(base))
     function: Any = member.fget if isinstance(member, property) else getattr(kind, name)
-    return function.__code__
+    return getattr(function, "__func__", function)
 
 
 def member(holder: Any, name: str) -> Any:

@@ -11,12 +11,14 @@ import dis
 import inspect
 import re
 import types
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from stoker._errors import UnsupportedError
-from stoker._torch.guards import conditions, identity, lookups
+from stoker._torch.guards import conditions, identity, lookups, steady
+from stoker._torch.guards.lines import Lines
 from stoker._torch.guards.recording import Recording, Value
 from stoker._torch.modules import COMPILED_CALL
 
@@ -77,17 +79,16 @@ _CHECKS = {
     r"___has_no_tangent(\(.*\))": "torch.autograd.forward_ad._current_level < 0",
 }
 _LOCALS = ("args", "kwargs", "function")
-_LOCALS_LINE = "L = {'function': function, 'args': args, 'kwargs': kwargs}"
 
 
 class Writer:
-    """Writes `check(function, args, kwargs)`, and collects what it refers to."""
+    """Writes the lines of the guards, and collects what they refer to."""
 
     def __init__(
         self, recording: Recording, traced_code: set[types.CodeType], found: lookups.Lookups
     ) -> None:
         self.recording, self.traced_code, self.lookups = recording, traced_code, found
-        self.lines: list[str] = []
+        self.lines = Lines()
         self.constants: list[Any] = []
         # What the guards hold by identity, and the fingerprint of each.
         self.objects: list[Any] = []
@@ -98,34 +99,33 @@ class Writer:
         self._places: dict[int, int] = {}
         self._classes: set[type] = set()
         self._tensors: list[tuple[str, conditions.TensorSpec]] = []
-        self._written: set[str] = set()
+        self._any_strides: Mapping[str, torch.Tensor] = {}
+        self._in_model = False
 
-    def write(self, extra: list[str]) -> None:
-        root = self.recording.root
+    def write(self, extra: list[str], any_strides: Mapping[str, torch.Tensor]) -> None:
+        """`any_strides` has the tensors whose strides do not matter, by their paths."""
+        root, self._any_strides = self.recording.root, any_strides
         for condition in extra:
-            self._require(condition)
+            self.lines.require(condition)
         self._leaves(root)
         # Arguments go first, because most often they are what tells two traces apart.
         self._group([value for value in root.children if _is_argument(value)])
-        self.lines.append(_LOCALS_LINE)
         for expression in self.recording.expressions:
-            self._expression(expression)
+            path, _, rest = expression.partition(".stride()")
+            if not (path in any_strides and re.match(r"\[\d+\] == ", rest)):
+                self._expression(expression)
+        self.lines.end_arguments()
+        self._in_model = True
         self._group([value for value in root.children if not _is_argument(value)])
         for name, args in self.recording.relations:
             self._relation(name, args)
 
     def code(self, assumptions: list[tuple[str, bytes, bool]]) -> types.CodeType:
-        """Defines `check`, and `assumed`, which gives the values that are compared only once."""
+        """`assumed` gives the values that are compared only once."""
         for expression, expected, always in assumptions:
             if always:
-                self._require(f"fingerprint({expression}) == {expected!r}")
-        once = "".join(f"{expression}, " for expression, _, always in assumptions if not always)
-        body = "".join(f"    {line}\n" for line in self.lines)
-        source = (
-            f"def check(function, args, kwargs):\n{body}    return True\n"
-            f"def assumed(function, args, kwargs):\n    {_LOCALS_LINE}\n    return ({once})\n"
-        )
-        return compile(source, "<stoker guards>", "exec")
+                self.lines.require(f"fingerprint({expression}) == {expected!r}")
+        return self.lines.code([expression for expression, _, always in assumptions if not always])
 
     def constant(self, value: object) -> str:
         if type(value) in (str, int, bool, type(None)):
@@ -137,17 +137,12 @@ class Writer:
         name = self.constant(check)
         return f"{name}.quick({arguments}) or {name}({arguments})"
 
-    def _require(self, condition: str) -> None:
-        if condition not in self._written:
-            self._written.add(condition)
-            self.lines.append(f"if not ({condition}): return False")
-
     def _group(self, values: list[Value]) -> None:
         for value in values:
             self._visit(value, self.recording.root)
         if self._tensors:
             variables, specs = zip(*self._tensors)
-            self._require(self._quickly(conditions.Tensors(specs), ", ".join(variables)))
+            self.lines.require(self._quickly(conditions.Tensors(specs), ", ".join(variables)))
             self._tensors = []
 
     def _visit(self, value: Value, parent: Value) -> None:
@@ -157,14 +152,21 @@ class Writer:
             return
         access = self._access(value, parent)
         if access in (*_LOCALS, "G"):
-            value.variable = access
+            value.variable, value.steady = access, access == "G"
         else:
-            value.variable = f"v{len(self.lines)}"
-            self.lines.append(f"{value.variable} = {access}")
+            value.steady = parent.steady and steady.is_stored(value, parent)
+            value.variable = self.lines.assign(access, value.steady)
+            named = value.accessor == "dict_getitem_manager" and type(value.arguments["key"]) is str
+            if value.steady and named and issubclass(type(example), torch.Tensor):
+                self.lines.add_tensor(value.variable, parent.variable, value.arguments["key"])
+        if self._in_model and not value.steady and issubclass(type(example), torch.nn.Module):
+            value.steady = True
+            self.lines.add_root(value.variable)
         if value.arguments["guard_manager_enum"].name == "DICT_GUARD_MANAGER":
-            self._same(f"type({value.variable})", type(example))
+            self._same(f"type({value.variable})", type(example), value.steady)
             if not self._by_key(value):
-                self._require(f"len({value.variable}) == {len(example)}")
+                is_steady = value.steady and steady.is_container(example)
+                self.lines.require(f"len({value.variable}) == {len(example)}", is_steady)
         if value.accessor == "code_manager":
             self._same_globals(parent)
         self._leaves(value)
@@ -209,7 +211,7 @@ class Writer:
             if type(holder).__getitem__ is not dict.__getitem__:
                 form = "dict.__getitem__({0}, {1})"
             if hasattr(holder, "__missing__"):
-                self._require(f"dict.__contains__({parent.variable}, {self.constant(key)})")
+                self.lines.require(f"dict.__contains__({parent.variable}, {self.constant(key)})")
         if type(key) is str and key == COMPILED_CALL:
             form = f"ungated({form})"
         if value.accessor == "getattr_manager" and str(key).isidentifier():
@@ -226,15 +228,16 @@ class Writer:
         """Equal code in another module reads other globals than those that are guarded."""
         scope = getattr(holder.arguments.get("example_value"), "__globals__", {})
         if module := identity.module_of(scope):
-            self._require(f"{holder.variable}.__globals__ is {self.module(module)}.__dict__")
+            is_same = f"{holder.variable}.__globals__ is {self.module(module)}.__dict__"
+            self.lines.require(is_same, holder.steady)
 
-    def _same(self, expression: str, expected: object) -> None:
+    def _same(self, expression: str, expected: object, is_steady: bool = False) -> None:
         if id(expected) not in self._places:
             self._places[id(expected)] = len(self.fingerprints)
             self.objects.append(expected)
             self.fingerprints.append(identity.fingerprint(expected))
         place = self._places[id(expected)]
-        self._require(f"{expression} is K[{place}] or bind({place}, {expression})")
+        self.lines.require(f"{expression} is K[{place}] or bind({place}, {expression})", is_steady)
         if isinstance(expected, type) and expected not in self._classes:
             self._classes.add(expected)
             self._same_methods(f"K[{place}]", expected)
@@ -246,17 +249,23 @@ class Writer:
             for name, function in identity.methods(base):
                 if name not in seen and function.__code__ in self.traced_code:
                     plain = isinstance(vars(base)[name], types.FunctionType)
-                    form = "getattr({}, {!r}).__code__" if plain else "class_member({}, {!r})"
-                    self._same(form.format(expression, name), function.__code__)
+                    form = "getattr({}, {!r})" if plain else "class_member({}, {!r})"
+                    method = form.format(expression, name)
+                    if self._in_model:
+                        self.lines.watch(expression, method)
+                    self._same(f"{method}.__code__", function.__code__, self._in_model)
             seen.update(vars(base))
 
     def _leaves(self, value: Value) -> None:
         for name, args in value.leaves:
-            if condition := self._leaf(value.variable, name, args):
-                self._require(condition)
+            is_steady = value.steady and steady.is_steady(
+                name, value.arguments.get("example_value")
+            )
+            if condition := self._leaf(value, name, args):
+                self.lines.require(condition, is_steady)
 
-    def _leaf(self, variable: str, name: str, args: tuple[Any, ...]) -> str | None:
-        first = args[0]
+    def _leaf(self, value: Value, name: str, args: tuple[Any, ...]) -> str | None:
+        variable, first = value.variable, args[0]
         if name in _LEAVES:
             return _LEAVES[name].format(variable, repr(first))
         for pattern, form in _CHECKS.items() if name == "add_lambda_guard" else ():
@@ -264,9 +273,10 @@ class Writer:
                 return form.format(variable, found[1])
         match name.removeprefix("add_").removesuffix("_guard"):
             case "type_match":
-                self._same(f"type({variable})", _at(first))
+                is_tensor = issubclass(_at(first), torch.Tensor)
+                self._same(f"type({variable})", _at(first), value.steady and not is_tensor)
             case "id_match":
-                self._same(variable, _at(first))
+                self._same(variable, _at(first), value.steady)
             case "equals_match" if type(first) in (int, str):
                 return f"type({variable}) is {type(first).__name__} and {variable} == {first!r}"
             case "equals_match":
@@ -282,7 +292,7 @@ class Writer:
             case "dispatch_key_set":
                 return f"dispatch_keys({variable}) == {conditions.dispatch_keys(first)}"
             case "tensor_match":
-                self._tensor(variable, *args)
+                self._tensor(value, *args)
             case "dimension_marking":
                 marked = f"marks_fit({variable}, {self.constant(first)}, {self.constant(args[2])})"
                 return f"MARKS.isdisjoint({variable}.__dict__) or {marked}"
@@ -301,11 +311,13 @@ class Writer:
         return None
 
     def _tensor(
-        self, variable: str, tensor: torch.Tensor, sizes: Any, strides: Any, *rest: Any
+        self, value: Value, tensor: torch.Tensor, sizes: Any, strides: Any, *rest: Any
     ) -> None:
         # A later flag lets the tensor be on any rank's GPU. Asking for the traced one is stricter.
-        kind, keys = rest[3:5]
-        self._same(f"type({variable})", kind)
+        (kind, keys), variable = rest[3:5], value.variable
+        self._same(f"type({variable})", kind, value.steady)
+        if any(tensor is other for other in self._any_strides.values()):
+            strides = [None] * len(strides)
         facts = (str(tensor.dtype), str(tensor.device), tensor.requires_grad)
         spec = (*facts, conditions.dispatch_keys(keys), tuple(sizes), tuple(strides))
         if all(variable != known for known, _ in self._tensors):
@@ -317,21 +329,22 @@ class Writer:
         if names - {"L", "G", *conditions.NAMESPACE, *vars(builtins)}:
             raise UnsupportedError(f"the guard {expression} cannot be saved")
         self.note_globals(expression)
-        self._require(expression)
+        self.lines.require(expression)
 
     def note_globals(self, expression: str) -> None:
         self.globals.update(re.findall(r"\bG\['(\w+)'\]", expression))
 
     def _relation(self, name: str, args: tuple[Any, ...]) -> None:
         managers = args[:2] if name == "object_aliasing" else args[0]
-        variables = [self.recording.value_of(manager).variable for manager in managers]
+        values = [self.recording.value_of(manager) for manager in managers]
+        variables = [value.variable for value in values]
         if name == "object_aliasing":
             # A value without a variable is Dynamo's own.
             if all(variables):
-                self._require(" is ".join(variables))
+                self.lines.require(" is ".join(variables), all(value.steady for value in values))
         elif name == "no_tensor_aliasing":
             distinct = ", ".join(f"id({variable})" for variable in set(variables))
-            self._require(f"len({{{distinct}}}) == {len(set(variables))}")
+            self.lines.require(f"len({{{distinct}}}) == {len(set(variables))}")
         else:
             raise UnsupportedError(f"a {name.replace('_', ' ')} guard cannot be saved")
 

@@ -103,6 +103,11 @@ def is_tensor(argument: Any) -> bool:
     return isinstance(argument, ir.IRNode) and argument.has_tensor_output()
 
 
+def is_input(tensor: Any) -> bool:
+    """Whether it is an input as the caller gave it, and no view or copy of one."""
+    return handle(tensor) in V.graph.graph_inputs
+
+
 def handle(tensor: Any) -> str:
     return str(tensor.codegen_reference())
 

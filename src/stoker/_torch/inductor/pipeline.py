@@ -14,7 +14,6 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._inductor import compile_fx, config, cpu_vec_isa, ir, sizevars
-from torch._inductor.codegen import cpp
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.exc import InductorError as LoweringError
 from torch._inductor.virtualized import V
@@ -24,6 +23,7 @@ from torch.fx.experimental import symbolic_shapes as shapes
 
 from stoker._errors import UnsupportedError
 from stoker._torch import lost_checks, versions
+from stoker._torch.inductor import threads
 from stoker._torch.patches import Patch, applied, patching
 
 __all__ = ["LoweringError"]
@@ -93,7 +93,7 @@ def run(job: Job, options: Mapping[str, Any], patches: Iterable[Patch]) -> Any:
         _with_sizes_of_one,
         _ordering_weakly,
         _with_uneven_branches,
-        _sharing_only_long_loops,
+        *threads.PATCHES,
     )
     with (
         config.patch({**_CONFIG, **job.options, **options}),
@@ -185,15 +185,3 @@ def _with_uneven_branches(require: Any) -> Any:
         return require(x, exact_strides, allow_padding)
 
     return staticmethod(exact_strides)
-
-
-@patching(cpp.CppKernel, "decide_parallel_depth")
-def _sharing_only_long_loops(decide: Any) -> Any:
-    """Dynamic threads would share out even a loop of eight elements."""
-
-    def parallel_depth(kernel: Any, most: Any, threads: int) -> Any:
-        may_grow = any(sympy.sympify(size).free_symbols for size in kernel.call_ranges)
-        with config.patch({"cpp.dynamic_threads": may_grow}):
-            return decide(kernel, most, threads)
-
-    return parallel_depth

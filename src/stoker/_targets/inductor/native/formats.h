@@ -67,6 +67,7 @@ struct Bfloat16 {
       for (int p = 0; p < P; p++)
 #pragma GCC unroll 2
         for (int which = 0; which < (kPairs ? 1 : 2); which++) {
+          if (P > 1 && !which) fetch_in_stream(w + p * apart);
           Vec left = load(w + p * apart), right = load(w + p * apart + kLanes);
           if (!kPairs) left = of_pairs(left, which), right = of_pairs(right, which);
 #pragma GCC unroll 8
@@ -89,26 +90,6 @@ constexpr float kRound = 12582912.f;
 
 // For floats without a sign. As integers, an infinity and a NaN are larger than any number.
 constexpr auto larger = [](Bits a, Bits b) { return a > b ? a : b; };
-
-[[gnu::always_inline]] inline Bits lane_numbers() {
-  Bits numbers;
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; lane++) numbers[lane] = lane;
-  return numbers;
-}
-
-// Lane i of the result is all lanes of values[i], folded into one. The values are used up.
-template <typename Fold>
-[[gnu::always_inline]] inline Bits fold_each(Bits (&values)[kLanes], const Fold& fold) {
-  const Bits even = 2 * lane_numbers();
-#pragma GCC unroll 4
-  for (int count = kLanes / 2; count; count /= 2)
-#pragma GCC unroll 8
-    for (int i = 0; i < count; i++)
-      values[i] = fold(__builtin_shuffle(values[2 * i], values[2 * i + 1], even),
-                       __builtin_shuffle(values[2 * i], values[2 * i + 1], even + 1));
-  return values[0];
-}
 
 // int8 weights. A group of x is whole multiples of a step of its own, in 8 bits with kBytes and
 // otherwise in 16. A group's sum is below 2^29, and is then added to a float. With kUnsigned,
@@ -200,6 +181,8 @@ struct Int8 {
 #pragma GCC unroll 8
         for (int p = 0; p < P; p++) {
           const float* quads = w + p * apart + kLanes + (kBytes ? k : k / 2) * kPanel;
+          if (P > 1 && (kBytes || k % 2 == 0)) fetch_in_stream(quads);
+          if (P > 1 && k == 0) fetch_in_stream(quads - kLanes);
           Bits left = (Bits)load(quads), right = (Bits)load(quads + kLanes);
           if (!kBytes) left = of_bytes(left, k % 2), right = of_bytes(right, k % 2);
           if (kUnsigned) left ^= 0x80808080, right ^= 0x80808080;

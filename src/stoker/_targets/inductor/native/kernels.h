@@ -19,9 +19,9 @@ void convolve(Handle x, Handle weight, int64_t layout, int64_t n, Handle scale, 
               int64_t dilation_w, Handle* out);
 
 // Each is [batch][heads][length][size], with any strides but the last. The result is
-// [batch][length][heads][size].
+// [batch][length][heads][size]. attention.h explains the rest.
 void attend(Handle query, Handle key, Handle value, Handle mask, bool causal, double scale,
-            Handle* out);
+            double cap, double fill, bool is_softmax, Handle* out);
 
 // x is [rows][features] with batch sizes, and [time][batch][features] without. Each direction has
 // five weights: for the input and the state, their biases, and a projection.

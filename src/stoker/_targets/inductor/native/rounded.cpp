@@ -6,7 +6,7 @@
 namespace stoker {
 namespace {
 
-// Panels that one row reads side by side. Memory delivers several streams faster than one.
+// Panels that one row reads side by side.
 constexpr int kStreams = kLanes == 16 ? 8 : 6;
 
 // A float32 panel whose values are all bfloat16's, as a packed bfloat16 one.
@@ -73,7 +73,8 @@ class Rounded {
   }
 
   template <int R, int P = 1>
-  void tile(int64_t count, int64_t row, int64_t panel, const float* w, Ahead ahead) const {
+  void tile(int64_t count, int64_t row, int64_t panel, const float* w, Ahead ahead,
+            int64_t apart = 0) const {
     if constexpr (R > 1)
       if (count < R) return tile<R - 1>(count, row, panel, w, ahead);
     const Tile<R> results(p_, row, panel * kPanel);
@@ -85,19 +86,23 @@ class Rounded {
     for (int i = 0; i < P * R * 2; i++) store(totals + i * kLanes, Vec{});
     const int64_t length = p_.runs == 1 ? groups_ : groups_ / p_.runs;
     for (int64_t run = 0; run < p_.runs; run++) {
-      Kernel::template add<R, P>(x, p_.rows ? runs_[run] : 0, length, w, size_, ahead, totals);
+      Kernel::template add<R, P>(x, p_.rows ? runs_[run] : 0, length, w, apart * size_, ahead, totals);
       w += length * Kernel::kBlock, ahead.at += length * Kernel::kTurns * ahead.step;
     }
     results.write(totals);
     for (int more = 1; more < P; more++)
-      Tile<R>(p_, row, (panel + more) * kPanel).write(totals + more * R * kPanel);
+      Tile<R>(p_, row, (panel + more * apart) * kPanel).write(totals + more * R * kPanel);
   }
 
   void block(Range rows, Range panels, float* scratch) const {
     const bool is_ready = p_.layout == kPacked && !kPrepares;
     if constexpr (!kPrepares)
-      for (; p_.m == 1 && is_ready && panels.end - panels.begin >= kStreams; panels.begin += kStreams)
-        tile<1, kStreams>(1, 0, panels.begin, p_.w + panels.begin * size_, {});
+      if (p_.m == 1 && is_ready) {
+        const int64_t apart = (panels.end - panels.begin) / kStreams;
+        for (int64_t panel = panels.begin; panel < panels.begin + apart; panel++)
+          tile<1, kStreams>(1, 0, panel, p_.w + panel * size_, {}, apart);
+        panels.begin += apart * kStreams;
+      }
     for (int64_t panel = panels.begin; panel < panels.end; panel++) {
       const float* w = is_ready ? p_.w + panel * size_ : scratch;
       if constexpr (kPrepares) {

@@ -2,6 +2,7 @@
 #pragma once
 #include <stdexcept>
 
+#include "abi.h"
 #include "kernels.h"
 #include "product.h"
 

@@ -23,6 +23,12 @@ struct Ahead {
   }
 };
 
+// One row reads several panels side by side, since memory delivers several streams faster than
+// one. Each stream goes on into the next panel, and is fetched this far ahead.
+[[gnu::always_inline]] inline void fetch_in_stream(const float* at) {
+  for (int line = 0; line < kLines; line++) __builtin_prefetch(at + 160 + 16 * line);
+}
+
 // A block of rows meets every panel of its share.
 struct Blocks {
   int threads;

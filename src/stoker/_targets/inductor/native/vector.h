@@ -88,10 +88,41 @@ inline void add_product(Vec& sum, Vec a, Vec b) {
 #endif
 }
 
+[[gnu::always_inline]] inline Bits lane_numbers() {
+  Bits numbers;
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; lane++) numbers[lane] = lane;
+  return numbers;
+}
+
+// Lane i of the result is all lanes of values[i], folded into one. The values are used up.
+template <typename Fold>
+[[gnu::always_inline]] inline Bits fold_each(Bits (&values)[kLanes], const Fold& fold) {
+  // First within each four lanes, where shuffles are cheap, and then whole fours at a time.
+  const Bits lane = lane_numbers(), four = lane / 4 * 4;
+  const Bits within = four + lane % 2 * 2 + lane / 2 % 2 * kLanes, across = 2 * four + lane % 4;
+#pragma GCC unroll 4
+  for (int count = kLanes / 2; count; count /= 2) {
+    const bool is_within = count >= kLanes / 4;
+    const Bits first = is_within ? within : across, second = first + (is_within ? 1 : 4);
+#pragma GCC unroll 8
+    for (int i = 0; i < count; i++)
+      values[i] = fold(__builtin_shuffle(values[2 * i], values[2 * i + 1], first),
+                       __builtin_shuffle(values[2 * i], values[2 * i + 1], second));
+  }
+  return values[0];
+}
+
+template <typename Fold>
+[[gnu::always_inline]] inline float fold_lanes(Vec value, const Fold& fold) {
+#pragma GCC unroll 4
+  for (int apart = kLanes / 2; apart; apart /= 2)
+    value = fold(value, __builtin_shuffle(value, lane_numbers() ^ apart));
+  return value[0];
+}
+
 inline float total(Vec value) {
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; lane++) sum += value[lane];
-  return sum;
+  return fold_lanes(value, [](Vec a, Vec b) { return a + b; });
 }
 
 inline Vec fma(Vec a, Vec b, Vec c) {

@@ -10,7 +10,7 @@ from stoker._protocol.options import Value
 from stoker._targets.draft import Draft
 from stoker._targets.hoist import hoist_weights
 from stoker._targets.inductor import kernels
-from stoker._targets.inductor.passes import epilogues, lowering, packing
+from stoker._targets.inductor.passes import attention, epilogues, lowering, packing
 
 
 class Optimised(NamedTuple):
@@ -27,13 +27,17 @@ def optimise(
     graph: Graph, hints: Sequence[int], platform: str, options: Mapping[str, Value]
 ) -> Optimised:
     has_weights = any(isinstance(i, Tensor) and i.role != "argument" for i in graph.inputs)
-    if not has_weights and all(node.op != lowering.ATTENTION for node in graph.body.nodes):
+    grows = any(isinstance(spec, Tensor) and spec.grows for spec in graph.inputs)
+    attends = any(node.op in (attention.ATTENTION, "aten.bmm.default") for node in graph.body.nodes)
+    if not (has_weights or grows or attends):
         return Optimised(graph)
     draft, freeze = Draft(graph, hints), bool(options.get("freeze"))
     hoists = freeze and not draft.addresses_memory()
     allowed, reached = str(options.get("precision", "full")), "full"
+    any_layout = bool(options.get("layout_optimization", True)) and not draft.layout_matters()
+    if grows:
+        attention.grow_caches(draft, any_layout)
     if platform in kernels.PANELS:
-        any_layout = options.get("layout_optimization", True) and not draft.layout_matters()
         # Where the user lets torch round products to bfloat16, only its own kernels do.
         if graph.switches.get("matmul") != "bf16" or allowed != "full":
             lowering.lower_matmuls(draft, platform, measures=not freeze)
@@ -42,7 +46,7 @@ def optimise(
         if any_layout and (graph.switches.get("conv") != "bf16" or allowed != "full"):
             lowering.lower_convolutions(draft, platform)
         if any_layout:
-            lowering.lower_attention(draft, platform, has_weights)
+            attention.lower_attention(draft, platform, has_weights)
         if options.get("epilogue_fusion", True):
             epilogues.fuse_epilogues(draft)
         if hoists:

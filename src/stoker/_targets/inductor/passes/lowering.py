@@ -14,7 +14,6 @@ from stoker._targets.inductor import kernels, tuning
 from stoker._targets.inductor.kernels import Layout
 from stoker._targets.inductor.passes import rounding
 
-ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu.default"
 _CONVOLUTION = "aten.convolution.default"
 # Smaller weights gain nothing, and keep the BLAS's very bits.
 _LEAST_WEIGHTS = 128 * 128
@@ -97,42 +96,8 @@ def lower_convolutions(draft: Draft, platform: str) -> None:
     draft.rewrite(rule)
 
 
-def lower_attention(draft: Draft, platform: str, in_model: bool) -> None:
-    """Attention whose second result, which only a backward graph needs, is unused.
-
-    In bfloat16 the kernel is more exact than eager's, so outside a model it would only look wrong.
-    """
-
-    def rule(call: Value) -> Value | None:
-        if call.op != "operator.getitem" or call.args[1] != 0 or not _is_taken(call, 4):
-            return None
-        whole = call.args[0]
-        if whole.op != ATTENTION or draft.uses[whole] != 1:
-            return None
-        given = dict(zip(("dropout_p", "is_causal"), whole.args[3:])) | whole.kwargs
-        mask, causal, scale = (given.get(name) for name in ("attn_mask", "is_causal", "scale"))
-        if given.get("dropout_p") or values_in([causal, scale]):
-            return None
-        if mask and not (_is_taken(mask, 2) or _is_taken(mask, 4)):
-            return None
-        query, key, value = (operand.example for operand in whole.args[:3])
-        if key.shape != value.shape or query.shape[::3] != key.shape[::3] or not key.numel():
-            return None
-        if not (in_model or call.is_float32(4)) or _is_left_to_torch(
-            call, platform, query.shape[2]
-        ):
-            return None
-        tensors = [
-            each and rounding.cast(draft, each, "float32") for each in (*whole.args[:3], mask)
-        ]
-        return _in_place_of(draft, call, kernels.ATTEND, *tensors, bool(causal), scale)
-
-    draft.rewrite(rule)
-
-
 def _is_taken(value: Value, rank: int) -> bool:
-    tensor = value.example
-    return torch.is_tensor(tensor) and tensor.dim() == rank and tensor.dtype in kernels.DTYPES
+    return value.is_one_of(kernels.DTYPES, rank)
 
 
 def _is_left_to_torch(call: Value, platform: str, rows: int) -> bool:

@@ -60,7 +60,7 @@ namespace {
 constexpr int kFastCall = 0x80;
 // The kinds of input in a table; load.py writes it.
 enum Kind : int64_t { kUnused, kTensor, kInt, kFloat, kBool, kFreeInt };
-enum Flag : int64_t { kWritten = 1, kOnDevice = 2 };
+enum Flag : int64_t { kWritten = 1, kOnDevice = 2, kGrows = 4 };
 // What Triton's kernels assume of every address.
 constexpr uintptr_t kAlignment = 16;
 
@@ -156,7 +156,7 @@ at::Tensor aligned(const at::Tensor& tensor, Call& call, bool written, bool addr
 // Row: dtype, flags, storage offset or -1, rank, sizes, strides.
 at::Tensor checked_tensor(PyObject* object, const int64_t*& row, Call& call) {
   const int64_t dtype = row[0], offset = row[2], rank = row[3];
-  const bool written = row[1] & kWritten, on_device = row[1] & kOnDevice;
+  const bool written = row[1] & kWritten, on_device = row[1] & kOnDevice, grows = row[1] & kGrows;
   at::IntArrayRef sizes(row + 4, rank), strides(row + 4 + rank, rank);
   row += 4 + 2 * rank;
   if (PyObject_IsInstance(object, tensor_class) != 1) return {};
@@ -166,7 +166,7 @@ at::Tensor checked_tensor(PyObject* object, const int64_t*& row, Call& call) {
       tensor.sizes() != sizes || (offset >= 0 && tensor.storage_offset() != offset))
     return {};
   if (!tensor.is_conj() && !tensor.is_neg() && !tensor._is_zerotensor() &&
-      has_strides(tensor, strides))
+      (grows || has_strides(tensor, strides)))
     return on_device ? aligned(tensor, call, written, offset >= 0) : tensor;
   // An uncompiled forward may save a tensor with other strides than were traced.
   if (written || offset > 0) return {};
@@ -375,6 +375,8 @@ void stoker::call_site(int64_t site, bool own, std::initializer_list<Value> valu
   if (own)
     for (AtenTensorHandle* result : results) make_own(tensor_of(*result));
 }
+
+const void* stoker::shared_data_of(AtenTensorHandle handle) { return tensor_of(handle).const_data_ptr(); }
 
 void stoker::conform(AtenTensorHandle handle, Sizes sizes, Sizes strides) {
   at::Tensor& tensor = tensor_of(handle);

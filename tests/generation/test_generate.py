@@ -1,0 +1,138 @@
+"""transformers' own `generate()`, on small models of each family with random weights."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from support import assert_as_accurate, generated_code, only_native_calls
+
+import stoker
+
+SIZES = {"vocab_size": 256, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+LLAMA = SIZES | {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
+LLAMA |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
+# One layer has a window that the longer calls pass, and the other sees everything.
+SLIDING = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = LLAMA | SLIDING | {"num_hidden_layers": 2}
+T5 = {"d_model": 128, "d_kv": 32, "d_ff": 256, "num_layers": 1, "decoder_start_token_id": 0}
+FAMILIES = {
+    "llama": LLAMA,
+    "qwen3": LLAMA | {"num_key_value_heads": 1},
+    "gemma2": GEMMA,
+    "gemma3_text": GEMMA,
+    "gpt2": SIZES | {"n_embd": 128, "n_layer": 1, "n_head": 4},
+    "t5": SIZES | T5 | {"num_heads": 4},
+}
+slow = pytest.mark.slow
+
+
+def models(family, dtype=torch.float32):
+    kind = "AutoModelForSeq2SeqLM" if family == "t5" else "AutoModelForCausalLM"
+    config = transformers.AutoConfig.for_model(family, **FAMILIES[family])
+    model = getattr(transformers, kind).from_config(config, dtype=dtype).eval()
+    options = {"policy": "sync", "strict": True, "freeze": True}
+    return model, stoker.compile(model, options=options)
+
+
+def prompt(batch, length, padding=2):
+    tokens = torch.randint(2, 256, (batch, length))
+    tokens[0, :padding] = 0
+    return {"input_ids": tokens, "attention_mask": (tokens != 0).long()}
+
+
+def assert_same_tokens(model, compiled, given, **options):
+    def generated(run):
+        torch.manual_seed(1)
+        wanted = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
+        out = run.generate(**given, **wanted | options)
+        return out.sequences, torch.stack(out.logits), torch.get_rng_state()
+
+    with only_native_calls():
+        torch.testing.assert_close(generated(compiled), generated(model))
+
+
+@pytest.mark.parametrize(
+    "family", ["llama", *(pytest.param(name, marks=slow) for name in ("qwen3", "gpt2"))]
+)
+def test_two_builds_serve_every_batch_and_length(family, server):
+    model, compiled = models(family)
+    for sizes in ((1, 7), (3, 12), (2, 90), (8, 4)):
+        assert_same_tokens(model, compiled, prompt(*sizes), max_new_tokens=40)
+
+    class Collector(list):
+        put, end = list.append, lambda _: None
+
+    assert_same_tokens(
+        model,
+        compiled,
+        prompt(2, 9),
+        do_sample=True,
+        top_p=0.9,
+        repetition_penalty=1.3,
+        logits_processor=[lambda _, scores: scores.index_fill(1, torch.arange(100), -99)],
+        stopping_criteria=[lambda tokens, *_: torch.full([2], tokens.shape[1] == 13)],
+        streamer=(streamed := Collector()),
+    )
+    assert len(streamed) == 10 and all(map(torch.equal, streamed[:5], streamed[5:]))
+    assert_same_tokens(model, compiled, prompt(2, 9), num_beams=3)
+    stats = stoker.stats()
+    assert (stats.traces, stats.builds + stats.remote_hits) == (2, 2), stats
+    for_prompt, for_step = generated_code(server)
+    assert "stoker::attend(" in for_prompt and for_step.count("stoker::append(") == 2
+
+
+@slow
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "t5"])
+def test_windows_capped_scores_and_an_encoder(family, server):
+    model, compiled = models(family)
+    for sizes in ((2, 7), (3, 12), (2, 40)):
+        assert_same_tokens(model, compiled, prompt(*sizes), max_new_tokens=20)
+    traces = stoker.stats().traces
+    assert_same_tokens(model, compiled, prompt(5, 9), max_new_tokens=50)
+    assert stoker.stats().traces == traces
+    codes = generated_code(server)
+    assert all("stoker::attend(" in code and "bmm" not in code for code in codes)
+    assert any("stoker::append(" in code for code in codes)
+
+
+@slow
+def test_the_static_cache(server):
+    model, compiled = models("llama")
+    for sizes, new in (((1, 7), 5), ((3, 12), 9), ((2, 30), 80)):
+        options = {"cache_implementation": "static", "max_new_tokens": new}
+        assert_same_tokens(model, compiled, prompt(*sizes), **options)
+    assert stoker.stats().traces <= 3
+    assert all("stoker::attend(" in code for code in generated_code(server))
+
+
+@slow
+def test_a_cache_that_is_cropped_copied_and_continued():
+    model, compiled = models("llama")
+    given = prompt(1, 9, padding=0)
+    first = compiled.generate(**given, max_new_tokens=8, return_dict_in_generate=True)
+    first.past_key_values.crop(-3)
+    for _ in range(2):
+        tokens = torch.cat([first.sequences[:, :13], prompt(1, 4, padding=0)["input_ids"]], 1)
+        with only_native_calls():
+            cache = copy.deepcopy(first.past_key_values)
+            ours = compiled.generate(tokens, past_key_values=cache, max_new_tokens=8)
+        assert torch.equal(ours, model.generate(tokens, max_new_tokens=8))
+
+
+@slow
+@torch.no_grad()
+def test_a_bfloat16_cache_is_read_as_it_is(server):
+    model, compiled = models("llama", torch.bfloat16)
+    tokens = prompt(2, 60, padding=0)["input_ids"]
+
+    def stepped(run):
+        cache = run(tokens[:, :40]).past_key_values
+        steps = (tokens[:, at : at + 1].clone() for at in range(40, 60))
+        return torch.cat([run(each, past_key_values=cache).logits for each in steps], 1)
+
+    with only_native_calls():
+        assert_as_accurate(
+            stepped(compiled), stepped(model), stepped(copy.deepcopy(model).double())
+        )
+    assert "stoker::append(" in generated_code(server)[-1]

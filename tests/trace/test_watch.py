@@ -1,0 +1,135 @@
+"""A large model's guards are skipped while nothing changes, and no change goes unseen."""
+
+import gc
+import types
+import weakref
+
+import pytest
+import torch
+from support import only_native_calls
+from torch import nn
+
+import stoker
+
+GAIN = 2.0
+
+
+def scaling(factor):
+    return lambda x, more=1.0: x * factor * more * GAIN
+
+
+class Base(nn.Module):
+    offset = 0.5
+
+
+class Block(Base):
+    scaled = staticmethod(scaling(1.5))
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.shift, self.sizes = nn.Linear(4, 4), 0.25, [1.0]
+        self.settings = types.SimpleNamespace(slope=0.5)
+
+    def forward(self, x):
+        mixed = self.linear(x) * self.settings.slope * self.sizes[0]
+        return (self.scaled(mixed) + self.shift + self.offset).tanh()
+
+
+class Other(Block):
+    def forward(self, x):
+        return -x
+
+
+class OtherBase(nn.Module):
+    offset = -3.0
+
+
+def in_a_hot_loop(block, _):
+    # The interpreter writes attributes in another way once it has specialised the loop.
+    for turn in range(200):
+        (block if turn == 199 else Block.spare).shift = 7.0
+
+
+def with_another_dict(block, _):
+    block.__dict__ = {**vars(block), "shift": 7.0}
+
+
+def swapping(block, _):
+    torch.utils.swap_tensors(block.linear.weight, nn.Parameter(torch.randn(4, 4).t()))
+
+
+CHANGES = {
+    "attribute": lambda block, _: setattr(block, "shift", 7.0),
+    "attribute in __dict__": lambda block, _: vars(block).update(shift=7.0),
+    "attribute in a hot loop": in_a_hot_loop,
+    "attribute that hides the class's": lambda block, _: setattr(block, "offset", 7.0),
+    "__dict__": with_another_dict,
+    "list": lambda block, _: block.sizes.insert(0, 7.0),
+    "other object": lambda block, _: setattr(block.settings, "slope", 7.0),
+    "hook": lambda block, _: block.linear.register_forward_hook(lambda *given: -given[2]),
+    "module": lambda block, _: setattr(block, "linear", nn.Identity()),
+    "bias": lambda block, _: setattr(block.linear, "bias", None),
+    "strides": swapping,
+    "forward": lambda block, _: setattr(block, "forward", torch.neg),
+    "class": lambda block, _: setattr(block, "__class__", Other),
+    "bases": lambda *_: setattr(Block, "__bases__", (OtherBase,)),
+    "method": lambda _, patch: patch.setattr(Block, "forward", Other.forward),
+    "code": lambda _, patch: patch.setattr(Block.forward, "__code__", Other.forward.__code__),
+    "member of a base": lambda _, patch: patch.setattr(Base, "offset", 7.0),
+    "default": lambda _, patch: patch.setattr(Block.scaled, "__defaults__", (7.0,)),
+    "cell": lambda _, patch: patch.setattr(Block.scaled.__closure__[0], "cell_contents", 7.0),
+    "global": lambda _, patch: patch.setitem(globals(), "GAIN", 7.0),
+}
+
+
+@pytest.fixture
+def watched(home, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("STOKER_HOME", str(tmp_path_factory.getbasetemp() / "watched"))
+    monkeypatch.setattr(Block, "spare", Block(), raising=False)
+    net, x = nn.Sequential(*(Block() for _ in range(6))), torch.randn(3, 4)
+    with torch.no_grad():
+        run = stoker.compile(net, options={"policy": "sync", "strict": True})
+        with only_native_calls():
+            for _ in range(5):
+                torch.testing.assert_close(run(x), net(x))
+        [guards] = run._stoker_call._router.table.traces[0]._guards
+        assert guards._watch.trusted == guards._watch.read()
+        yield net, run, x, guards
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_noticed(watched, change, monkeypatch):
+    net, _, x, guards = watched
+    assert guards.hold(net, (x,), {})
+    try:
+        CHANGES[change](net[4], monkeypatch)
+        assert not any(guards.hold(net, (x,), {}) for _ in range(3))
+    finally:
+        Block.__bases__ = (Base,)
+
+
+def test_a_harmless_change_costs_a_few_full_checks(watched):
+    net, run, x, guards = watched
+    checks, stock = [], guards._model
+    guards._model = lambda *given: checks.append(1) or stock(*given)
+    run(x)
+    assert not checks
+    net[2].unused = 1
+    net[3].linear.weight = nn.Parameter(torch.randn(4, 4))
+    for _ in range(20):
+        with only_native_calls():
+            torch.testing.assert_close(run(x), net(x))
+    assert 0 < len(checks) < 10
+
+
+def test_a_module_that_is_replaced_is_freed(watched):
+    net, run, x, _ = watched
+    weight = weakref.ref(net[1].linear.weight)
+    gc.disable()
+    try:
+        net[1] = Block()
+        assert weight() is None
+    finally:
+        gc.enable()
+    with only_native_calls():
+        torch.testing.assert_close(run(x), net(x))
