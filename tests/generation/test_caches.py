@@ -152,9 +152,9 @@ def test_a_cache_behaves_as_in_eager(story):
         torch.manual_seed(1)
         return list(story(step))
 
-    model = Decoder()
+    step = compiled(model := Decoder())
     with only_native_calls():
-        torch.testing.assert_close(told(compiled(model)), told(model))
+        torch.testing.assert_close(told(step), told(model))
     assert len(resolvers()) == 1 and len(resolvers()[0].variants.table.loaded) == 1
 
 
