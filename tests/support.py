@@ -113,7 +113,7 @@ def forget():
         task.cancel() if isinstance(task, Snapshot) and not task.running else runner.cancel(task)
     for memory in (ledger.rows, ledger._lasting, resolver._shared, stoker._log.counts):
         memory.clear()
-    stoker._log._warned.clear()
+    stoker._log._warned.clear(), stoker._log._to_raise.clear()
 
 
 def resolvers():

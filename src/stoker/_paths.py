@@ -29,12 +29,32 @@ def runtime_dir() -> Path:
     return path
 
 
+def typed(path: str | os.PathLike[str]) -> Path:
+    """A path as a person gives it, perhaps with a `~` that no shell has seen."""
+    return Path(os.path.expanduser(path))
+
+
+def fixed(path: str) -> Path:
+    """A setting's path. A relative one stays where it was first read, whatever `chdir` follows."""
+    return _from_here(typed(path))
+
+
+@functools.cache
+def _from_here(path: Path) -> Path:
+    return path.absolute()
+
+
+def why_unreadable(error: OSError) -> str:
+    missing = isinstance(error, FileNotFoundError)
+    return "is missing" if missing else f"cannot be read: {error.strerror}"
+
+
 def read_typed(path: Path, what: str) -> str:
     """A file that a person wrote, in whichever encoding their editor chose."""
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise SettingError(f"{what} {path} cannot be read: {error.strerror}") from None
+        raise SettingError(f"{what} {path} {why_unreadable(error)}") from None
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")

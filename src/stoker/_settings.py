@@ -12,6 +12,7 @@ import platformdirs
 
 from stoker import _log
 from stoker._errors import SettingError
+from stoker._paths import fixed
 from stoker._protocol import options as build_options
 from stoker._protocol import signing
 from stoker._protocol.platform import PLATFORMS
@@ -26,6 +27,7 @@ _SWITCHES = {
 _REPLAYING = ("reduce-overhead", "max-autotune")
 _RUNTIME_OPTIONS = ("policy", "strict", "verify", "target", "tolerance")
 TOLERANCE = 0.1
+PORT = 7311
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,38 @@ class Settings:
         return f"Settings(server={self.server!r}, home={str(self.home)!r}, policy={self.policy!r})"
 
 
+_OFF = Settings(
+    server=None,
+    token=None,
+    ca_file=None,
+    verify=None,
+    strict=False,
+    target_chosen=False,
+    replays=False,
+    public_keys=(),
+    platforms=(),
+    predict=(),
+    build=(),
+    home=Path(os.devnull),
+    max_size=0,
+    policy="off",
+    target="inductor",
+    precision="full",
+    tolerance=TOLERANCE,
+)
+
+
+def for_running(options: Mapping[str, object] | None, mode: str | None = None) -> Settings:
+    """The policy `off` is the way out of any trouble, so nothing else may stand in its way."""
+    try:
+        return read(options, mode)
+    except (SettingError, OSError):
+        policies = _env("STOKER_POLICY"), (options or {}).get("policy")
+        if "off" not in (str(policy).strip().lower() for policy in policies):
+            raise
+        return _OFF
+
+
 def read(options: Mapping[str, object] | None = None, mode: str | None = None) -> Settings:
     """Options beat the environment, except for the kill switch STOKER_POLICY=off."""
     given = dict(options or {})
@@ -93,7 +127,7 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
     policy = _choice(*pick("policy", "async"), POLICIES)
     if (_env("STOKER_POLICY") or "").lower() == "off":
         policy = "off"
-    strict, (verify_name, verify) = _switch(*pick("strict", False)), pick("verify", None)
+    strict, (verify_name, verify) = switch(*pick("strict", False)), pick("verify", None)
     target_chosen = "target" in given or bool(_env("STOKER_TARGET"))
     target = _choice(*pick("target", "inductor"), build_options.TARGETS)
     if level := _env("STOKER_LOG"):
@@ -104,19 +138,18 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
     precision = build_options.precision(*pick("precision", "full"))
     tolerance = _tolerance(given.pop("tolerance", TOLERANCE))
     build = build_options.normalise({**given, "precision": precision}, also=_RUNTIME_OPTIONS)
-    home = (
-        Path(_env("STOKER_HOME") or platformdirs.user_cache_dir("stoker")).expanduser().absolute()
-    )
+    home = fixed(_env("STOKER_HOME") or platformdirs.user_cache_dir("stoker"))
+    ca_file = _env("STOKER_CA_FILE")
     return Settings(
         server=_server(),
         token=_token(),
-        ca_file=_env("STOKER_CA_FILE"),
+        ca_file=ca_file and str(fixed(ca_file)),
         public_keys=signing.public_keys(public_key) if public_key else (),
         home=home,
         max_size=parse_size("STOKER_MAX_SIZE", _env("STOKER_MAX_SIZE") or "10GB"),
         policy=policy,
         strict=strict,
-        verify=None if verify is None else _switch(verify_name, verify),
+        verify=None if verify is None else switch(verify_name, verify),
         target=target,
         target_chosen=target_chosen,
         replays=given.get("mode") in _REPLAYING or bool(given.get("triton.cudagraphs")),
@@ -140,17 +173,20 @@ def listed(given: Iterable[str]) -> list[str]:
 
 
 def _hardware(given: str, home: Path) -> tuple[str, ...]:
-    names = listed([given])
+    is_file = re.compile(r"/|\.(json|toml)$", re.IGNORECASE).search
+    names = [str(fixed(name)) if is_file(name) else name for name in listed([given])]
     if names:
         from stoker._hardware import catalogue
 
         for name in names:
             catalogue.find(name, home)
-    return tuple(os.path.abspath(n) if os.path.isfile(n) and "." in n else n for n in names)
+    return tuple(names)
 
 
 def _env(name: str) -> str | None:
-    return os.environ.get(name, "").strip() or None
+    """Without the quotes that `docker --env-file` leaves around a value."""
+    value = os.environ.get(name, "").strip()
+    return re.sub(r"""(?s)^(["'])(.*)\1$""", r"\2", value).strip() or None
 
 
 def _choice(name: str, value: object, choices: Collection[str]) -> str:
@@ -159,7 +195,7 @@ def _choice(name: str, value: object, choices: Collection[str]) -> str:
     return value.lower()
 
 
-def _switch(name: str, value: object) -> bool:
+def switch(name: str, value: object) -> bool:
     return _SWITCHES[_choice(name, str(value), _SWITCHES)]
 
 
@@ -171,24 +207,28 @@ def _tolerance(value: object) -> float:
 
 
 def _token() -> str | None:
-    token = _env("STOKER_TOKEN")
+    token = os.environ.get("STOKER_TOKEN", "").strip() or None
     if token and not re.fullmatch(r"[!-~]+", token):
         raise SettingError("STOKER_TOKEN may hold only printable ASCII, without spaces")
     return token
 
 
 def _server() -> str | None:
-    url = _env("STOKER_SERVER")
-    if url is None:
+    given = _env("STOKER_SERVER")
+    if given is None:
         return None
-    url = url if "://" in url else f"http://{url}"
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if "@" in url:
+    if "@" in given:
         raise SettingError("STOKER_SERVER may not hold credentials; use STOKER_TOKEN")
-    if not valid or not re.fullmatch(r"[!-~]+", url):
-        raise SettingError(f"STOKER_SERVER is {url!r}; give a URL such as http://localhost:7311")
-    return url.rstrip("/")
+    is_bare = "://" not in given
+    with contextlib.suppress(ValueError):
+        url = urlsplit(f"http://{given}" if is_bare else given)
+        # Such as http:/builder or https//builder, which would pass for a host and a path.
+        mangled = re.search(
+            r"(?i)^h?t+p+s?($|[:;]/|/|[:;]\D)|:/|//", url.netloc + url.path.rstrip("/")
+        )
+        known = url.scheme in ("http", "https") and url.hostname and url.port != 0
+        if known and not mangled and re.fullmatch(r"[!-~]+", given):
+            # With a scheme the port is that scheme's, as it is for a proxy in front of a server.
+            port = f":{PORT}" * (is_bare and url.port is None)
+            return f"{url.scheme}://{url.netloc.rstrip(':')}{port}{url.path.rstrip('/')}"
+    raise SettingError(f"STOKER_SERVER is {given!r}; give a URL such as http://localhost:{PORT}")

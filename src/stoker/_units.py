@@ -4,14 +4,22 @@ import re
 
 from stoker._errors import SettingError
 
+# A smaller number without a unit was hardly meant as bytes.
+_LEAST_BARE = 1_000_000
+
 
 def parse_size(name: str, text: str) -> int:
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
     if match:
         number, unit, binary = match.groups()
         scale = (1024 if binary else 1000) ** " kmgt".index(unit or " ")
-        if size := int(float(number) * scale):
-            return int(size)
+        size = int(float(number) * scale)
+        if 0 < size < _LEAST_BARE and text.strip()[-1].isdigit():
+            raise SettingError(
+                f"{name} is {text!r}, which has no unit; write {number}GB or {number}MB"
+            )
+        if size:
+            return size
     raise SettingError(f"{name} is {text!r}; give a size such as 500MB, 10GB or 2GiB")
 
 

@@ -32,6 +32,7 @@ from stoker._graph.model import Tensor
 from stoker._log import counts
 from stoker._protocol import gpus
 from stoker._runtime.dispatch import Dispatcher
+from stoker._runtime.ledger import Label
 from stoker._targets import sums
 from stoker._targets.inductor import cuda, libraries
 from stoker._targets.inductor.faults import checks
@@ -110,7 +111,9 @@ def test_the_backend_captures_a_model_on_fake_cuda_tensors(monkeypatch):
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         weight, x = torch.empty(4, 4, device="cuda:0"), torch.empty(3, 4, device="cuda:0")
         graph, constants = encode(make_fx(lambda w, x: (x @ w).relu())(weight, x), {0})
-    dispatcher = Dispatcher("net", graph, constants, _settings.read({"policy": "sync"}), list)
+    dispatcher = Dispatcher(
+        Label("net"), graph, constants, _settings.read({"policy": "sync"}), list
+    )
     assert dispatcher.native([weight, x]) is None
     assert dispatcher.resolver.parts.gpu == "sm_90"
     assert "a GPU of capability sm_90" in stoker.stats().graphs[0].reason

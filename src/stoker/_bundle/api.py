@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from stoker._bundle.bundle import Bundle
+from stoker._paths import typed
 
 
 def export(
@@ -31,4 +31,4 @@ def load(path: str | os.PathLike[str], *, options: Mapping[str, object] | None =
     """Open a saved bundle. It holds native code, so load only what you would run as a program."""
     from stoker._bundle import loading
 
-    return loading.load(Path(path), options)
+    return loading.load(typed(path), options)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from stoker._paths import typed
 
 if TYPE_CHECKING:
     from stoker._bundle.arrays import ArrayRunner
@@ -26,7 +27,7 @@ class Bundle:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, atomically. It may be the file that this bundle was loaded from."""
-        self._runner.save(Path(path))
+        self._runner.save(typed(path))
 
     def __repr__(self) -> str:
         manifest = self._runner.manifest

@@ -18,7 +18,7 @@ import xxhash
 
 from stoker._bundle.manifest import Count, Manifest, View
 from stoker._errors import BundleError, FormatError
-from stoker._paths import atomic_file
+from stoker._paths import atomic_file, why_unreadable
 from stoker._protocol import messages
 
 VERSION = 1
@@ -135,7 +135,7 @@ def read(path: Path) -> Contents:
                 raise BundleError(f"{path} is not a stoker bundle: it is empty, or not a file")
             data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
     except OSError as error:
-        raise BundleError(f"{path} cannot be read: {error.strerror}") from None
+        raise BundleError(f"{path} {why_unreadable(error)}") from None
     try:
         return _parse(data)
     except FormatError as error:

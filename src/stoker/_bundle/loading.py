@@ -17,7 +17,7 @@ def load(path: Path, options: Mapping[str, object] | None) -> Bundle:
     manifest = contents.manifest
     # What the bundle was built with beats the environment, or its code would go unused.
     own = {"target": manifest.target, "precision": "full", **manifest.options}
-    settings = _settings.read({**own, **(options or {})})
+    settings = _settings.for_running(given := {**own, **(options or {})})
     blobs = [name for variant in manifest.variants for name in variant.blobs.values()]
     notes = [name for variant in manifest.variants for name in variant.notes.values()]
     blobs += [name for name in notes if file.blob_name(name) in contents.entries]
@@ -29,7 +29,8 @@ def load(path: Path, options: Mapping[str, object] | None) -> Bundle:
         if not versions.build():
             from stoker._bundle.arrays import ArrayRunner
 
-            return Bundle(ArrayRunner(contents, graph, settings.public_keys))
+            # This runs native code whatever the policy, so no fault in its keys is let pass.
+            return Bundle(ArrayRunner(contents, graph, _settings.read(given).public_keys))
         from stoker._bundle import runner, storages
 
         weights = storages.from_views(contents.views, contents.entries)

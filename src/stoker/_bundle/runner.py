@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from stoker import _places
 from stoker._bundle import file, storages, trees
 from stoker._bundle.manifest import Manifest
 from stoker._bundle.rules import Rules
@@ -86,7 +87,9 @@ class Runner:
                 return self._uncompiled(inputs)
 
             return counted
-        dispatcher = Dispatcher(name, self.graph, [], settings, self._uncompiled)
+        dispatcher = Dispatcher(
+            ledger.Label(name, _places.here()), self.graph, [], settings, self._uncompiled
+        )
         variants, resolver = dispatcher.bind(), dispatcher.resolver
         if settings.freezes:
             variants.offer({place: self._inputs[place] for place in dispatcher.weight_places})

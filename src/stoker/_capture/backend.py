@@ -26,25 +26,32 @@ def backend(
     options: Mapping[str, object] | None = None,
     mode: str | None = None,
 ) -> Compiled:
-    settings = _settings.read(options, mode)
+    settings = _settings.for_running(options, mode)
     count("traces")
     if reason := platform.why_not_here():
         return counted(module.forward, "graph", reason, settings.strict)
 
-    name = frames.frame_name()
+    name, where, origin = frames.frame_name(), frames.place(), frames.origin(module)
     if settings.policy == "off":
         return counted(module.forward, name, "the policy is off", strict=False, failure=False)
     frames.add_missing_guards(module)
-    frames.on_recompile_limit(lambda reason: ledger.uncompiled(name, reason, settings.strict))
+    frames.on_recompile_limit(
+        lambda reason: ledger.uncompiled(name, reason, settings.strict, where=where)
+    )
 
     def forward(settings: Settings, graph: fx.GraphModule, _: Sequence[Any]) -> Compiled:
-        return dispatcher(name, graph, aot.weight_places(), settings)
+        return dispatcher(
+            ledger.Label(name, where, origin=origin), graph, aot.weight_places(), settings
+        )
+
+    def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Compiled:
+        return dispatcher(ledger.Label(f"{name} (backward)", where), graph, (), settings.unfrozen())
 
     return aliasing.compile_checked(
         module,
         frames.as_called(module, inputs),
         forward=functools.partial(forward, settings.unfrozen()),
-        backward=lambda graph, _: dispatcher(f"{name} (backward)", graph, (), settings.unfrozen()),
+        backward=backward,
         inference=functools.partial(forward, settings),
         fall_back=lambda reason: counted(module.forward, name, reason, settings.strict),
     )
@@ -76,12 +83,12 @@ if not platform.why_not_here():
 
 
 def dispatcher(
-    name: str, module: fx.GraphModule, weights: Sequence[int], settings: Settings
+    label: ledger.Label, module: fx.GraphModule, weights: Sequence[int], settings: Settings
 ) -> Compiled:
     try:
         graph, constants = encode(module, frozenset(weights))
     except Exception as error:
-        run: Any = counted(lambda args: module(*args), name, describe(error), settings.strict)
+        run: Any = counted(lambda args: module(*args), label.name, describe(error), settings.strict)
         run._boxed_call = True
         return run  # type: ignore[no-any-return]
     own = len(graph.inputs) - len(constants)
@@ -91,7 +98,7 @@ def dispatcher(
         args.clear()
         return module(*given)
 
-    return Dispatcher(name, graph, constants, settings, uncompiled)
+    return Dispatcher(label, graph, constants, settings, uncompiled)
 
 
 def counted(run: Compiled, name: str, reason: str, strict: bool, failure: bool = True) -> Compiled:

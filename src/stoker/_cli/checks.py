@@ -76,9 +76,11 @@ def _server(settings: Settings) -> Finding:
         fix = "run `stoker serve` there, or correct or unset STOKER_SERVER"
         if "STOKER_TOKEN" in str(error):
             fix = "set STOKER_TOKEN to one of the server's tokens"
-        elif "CERTIFICATE" in str(error):
-            fix = "set STOKER_CA_FILE to the authority that signed the server's certificate"
-        return Finding("server", False, str(error), fix if settings.server else "run `stoker stop`")
+        detail, _, advice = str(error).partition("); ")
+        if advice and "STOKER_SERVER" not in advice:
+            fix = advice
+        detail += ")" * bool(advice)
+        return Finding("server", False, detail, fix if settings.server else "run `stoker stop`")
     if health.broker is False:
         return Finding("server", False, f"{client.name} has lost its broker", "start Valkey again")
     if not health.workers:

@@ -12,7 +12,7 @@ import psutil
 import typer
 
 from stoker import _settings
-from stoker._cli import checks, diffing, predicting, serving, showing, storing, subjects
+from stoker._cli import checks, diffing, options, predicting, serving, showing, storing, subjects
 from stoker._cli.options import Json, Name
 from stoker._client.http import Client
 from stoker._errors import UnreachableError
@@ -33,7 +33,7 @@ app.command()(predicting.calibrate)
 
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
 def run(
-    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python script.")],
+    script: Annotated[Path, typer.Argument(parser=options.existing_file, help="A Python script.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="The script's arguments.")] = None,
 ) -> None:
     """Run a script and wait for all of its builds, to warm STOKER_HOME.
@@ -78,7 +78,7 @@ def show(
         bool, typer.Option("--ir", help="Print the code of one stage, or of all.")
     ] = False,
     extract: Annotated[
-        Path | None, typer.Option(help="Write the artifacts to this folder.")
+        Path | None, typer.Option(parser=options.path, help="Write the artifacts to this folder.")
     ] = None,
     as_json: Json = False,
 ) -> None:

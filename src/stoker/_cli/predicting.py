@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from stoker import _settings
-from stoker._cli import showing, subjects
+from stoker._cli import options, showing, subjects
 from stoker._cli.options import Json, Name
 from stoker._errors import SettingError, StokerError, needs_extra
 from stoker._graph import codec, expr, text
@@ -32,7 +32,9 @@ def predict(
         list[str] | None, typer.Option("--size", help="A symbolic size, as in batch=32.")
     ] = None,
     eager: Annotated[bool, typer.Option("--eager", help="Without a compiler's fusion.")] = False,
-    plot: Annotated[Path | None, typer.Option(help="Draw them in this PNG, SVG or PDF.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(parser=options.path, help="Draw them in this PNG, SVG or PDF.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Compare a graph's time and memory on devices, without running it."""
@@ -63,7 +65,9 @@ def calibrate(
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     threads: Annotated[int | None, typer.Option(min=1, help="By default, torch's.")] = None,
     seconds: Annotated[int, typer.Option(min=1, help="More gives steadier figures.")] = 100,
-    output: Annotated[Path | None, typer.Option(help="By default, in STOKER_HOME.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(parser=options.path, help="By default, in STOKER_HOME.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Measure this machine for `predict`. Keep it otherwise idle meanwhile."""

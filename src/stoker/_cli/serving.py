@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stoker import _log, _settings
+from stoker._cli import options
 from stoker._cli.options import Place
 from stoker._errors import SettingError, StokerError, needs_extra
 from stoker._protocol import platform, signing
@@ -24,18 +25,27 @@ Slots = Annotated[int | None, typer.Option("--jobs", min=1, help="Builds at once
 Timeout = Annotated[int, typer.Option(min=1, help="Seconds that a build may take.")]
 Memory = Annotated[str, typer.Option(help="Memory that a build may take.")]
 Output = Annotated[str, typer.Option(help="What a build may write.")]
-SigningKey = Annotated[Path | None, typer.Option(help="An Ed25519 key in PEM, to sign builds.")]
+SigningKey = Annotated[
+    Path | None, typer.Option(parser=options.path, help="An Ed25519 key in PEM, to sign builds.")
+]
 
 
 def serve(
     context: typer.Context,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 7311,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="0 picks a free one.")
+    ] = _settings.PORT,
     token_file: Annotated[
-        Path | None, typer.Option(help="Lines of `read TOKEN` or `build TOKEN`.")
+        Path | None,
+        typer.Option(parser=options.path, help="Lines of `read TOKEN` or `build TOKEN`."),
     ] = None,
-    tls_cert: Annotated[Path | None, typer.Option(help="A certificate chain in PEM.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(help="Its private key in PEM.")] = None,
+    tls_cert: Annotated[
+        Path | None, typer.Option(parser=options.path, help="A certificate chain in PEM.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(parser=options.path, help="Its private key in PEM.")
+    ] = None,
     place: Place = None,
     broker: Annotated[str | None, _BROKER] = None,
     max_queue: Annotated[int, typer.Option(min=1, help="Jobs that may wait.")] = 1000,
@@ -141,7 +151,9 @@ def _opened(place: str | None, broker: str | None, settings: _settings.Settings)
 def _broker(url: str) -> "Broker":
     with needs_extra("cluster", "--broker"):
         from stoker._worker.broker import Broker
-    return Broker(url)
+    broker = Broker(url)
+    broker.check()
+    return broker
 
 
 def _builder(

@@ -11,9 +11,10 @@ from typing import Annotated, Any
 import typer
 
 from stoker import _settings
-from stoker._cli import showing
+from stoker._cli import options, showing
 from stoker._cli.options import Json, Place
 from stoker._errors import SettingError, StokerError
+from stoker._paths import typed
 from stoker._store import Store, archive, open_store, upkeep
 from stoker._units import parse_size, table
 
@@ -91,14 +92,14 @@ def remove(
     with _freeing(store, as_json):
         upkeep.remove(store, chosen)
         for file in list(store.walk()) if everything else ():
-            store.files.remove(file.path)
+            upkeep.discard(store, file.path)
     if left := [f for f in store.walk() if everything or f.path.split("/")[1] in chosen]:
         raise StokerError(f"{len(left)} files are still there, such as {left[0].path}")
 
 
 @app.command("export")
 def export_variants(
-    file: Annotated[Path, typer.Argument(dir_okay=False, help="The file to write.")],
+    file: Annotated[Path, typer.Argument(parser=options.path, help="The file to write.")],
     keys: Keys = None,
     place: Place = None,
     as_json: Json = False,
@@ -112,7 +113,7 @@ def export_variants(
 
 @app.command("import")
 def import_variants(
-    file: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="An exported file.")],
+    file: Annotated[Path, typer.Argument(parser=options.existing_file, help="An exported file.")],
     place: Place = None,
     as_json: Json = False,
 ) -> None:
@@ -123,8 +124,9 @@ def import_variants(
 
 
 def _open(place: str | None, may_be_new: bool = False) -> Store:
-    if place and "://" not in place and not may_be_new and not Path(place).expanduser().is_dir():
-        raise SettingError(f"the store {place} is not a folder")
+    if place and "://" not in place and not may_be_new and not typed(place).is_dir():
+        state = "is not a folder" if typed(place).exists() else "is missing"
+        raise SettingError(f"the store {place} {state}")
     settings = _settings.read()
     return open_store(place or settings.home, settings.max_size)
 

@@ -11,6 +11,7 @@ from stoker._bundle.manifest import Manifest
 from stoker._client.http import Client
 from stoker._errors import CorruptError, SettingError, StokerError, UnreachableError
 from stoker._graph import codec
+from stoker._paths import typed
 from stoker._protocol import key, messages
 from stoker._protocol.messages import BuildRequest, Variant
 from stoker._settings import Settings
@@ -32,8 +33,8 @@ class Subject:
 
 
 def find(name: str, settings: Settings) -> Subject:
-    if Path(name).is_file():
-        return _bundle(Path(name))
+    if typed(name).is_file() or re.search("[./~]", name):
+        return _bundle(typed(name))
     if not re.fullmatch("[0-9a-f]{1,64}", name := name.strip().lower()):
         raise SettingError(f"{name!r:.80} is neither a bundle's file nor the start of a key")
     keys = Store(settings.home, settings.max_size).known_keys(name)

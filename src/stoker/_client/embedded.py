@@ -80,7 +80,7 @@ def _spawn(settings: Settings) -> None:
     environment = {
         **{name: value for name, value in os.environ.items() if not name.startswith("STOKER_")},
         "STOKER_HOME": str(settings.home),
-        "STOKER_MAX_SIZE": str(settings.max_size),
+        "STOKER_MAX_SIZE": f"{settings.max_size}B",
     }
     with open(place / "log", "ab") as log:
         subprocess.run(

@@ -21,6 +21,8 @@ class Fetch:
     # How often the graph has been called, which decides its place in the queue.
     calls: Callable[[], int]
     submitted: bool = False
+    # Is told what is going on, in words.
+    report: Callable[[str], object] = len
 
     def run(self) -> tuple[Variant, dict[str, bytes]]:
         key, public_keys = self.request.parts.key, self.client.settings.public_keys
@@ -50,6 +52,8 @@ class Fetch:
             count("builds")
         seconds = _FIRST_POLL
         while status.state in ("queued", "running"):
+            doing = "building it" if status.state == "running" else "busy, and has queued its build"
+            self.report(f"{self.client.name} is {doing}")
             # Short at first, when the count of calls still tells the server something new.
             polled = self.client.poll(status.id, self.calls(), seconds)
             seconds = min(seconds + _FIRST_POLL, _LONGEST_POLL)

@@ -1,37 +1,41 @@
-"""The server's routes, as methods.
+"""The server's routes, as methods."""
 
-It uses http.client, which torch has imported already. Importing another library would hold the
-GIL for a tenth of a second, beside the caller's first request.
-"""
-
-# The first connection would import this on its own thread, and a fork then could hang the child.
-import encodings.idna  # noqa: F401
 import functools
 import http.client
-import ssl
 import time
-from typing import TypeVar
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, TypeVar
 
-from stoker._client import embedded
-from stoker._errors import BuildError, CorruptError, FormatError, UnreachableError, describe
+from stoker._errors import BuildError, CorruptError, FormatError, UnreachableError
 from stoker._protocol import messages
 from stoker._protocol.key import digest
 from stoker._protocol.messages import BuildStatus, Health, Lookup, Refusal, Variant
 from stoker._settings import Settings
 
+if TYPE_CHECKING:
+    from stoker._client.transport import Transport
+
 TIMEOUT = 10
 _LONGEST_RETRY_AFTER = 300
 T = TypeVar("T")
-# When each server with a full queue may be asked again, by any graph of this process.
-_busy_until: dict[str | None, float] = {}
+# When each server may be asked again by any graph of this process, after a 429 or a 503.
+_not_before: dict[tuple[str | None, int], float] = {}
+_ADVICE = {
+    401: "set STOKER_TOKEN to one of its tokens. A token follows no redirect to another host",
+    407: "put the proxy's user and password in its URL, as in http://USER:PASSWORD@proxy:3128",
+}
 
 
 class Client:
     def __init__(self, settings: Settings, start: bool = True) -> None:
-        self.settings = settings
-        self.start = start
+        self.settings, self.start = settings, start
         self.name = f"the server at {settings.server}" if settings.server else "the embedded server"
+
+    @functools.cached_property
+    def transport(self) -> "Transport":
+        """Its import takes a twentieth of a second, which a warm process never pays."""
+        from stoker._client.transport import Transport
+
+        return Transport(self.settings, self.name, self.start)
 
     def health(self) -> Health:
         data = self._request("GET", "/healthz")
@@ -43,7 +47,7 @@ class Client:
         return self._parse(self._request("GET", f"/v1/keys/{key}"), Lookup).variants
 
     def submit(self, body: bytes) -> BuildStatus:
-        while (left := _busy_until.get(self.settings.server, 0) - time.monotonic()) > 0:
+        while (left := self._pause(429)) > 0:
             time.sleep(left)
         return self._parse(self._request("POST", "/v1/builds", body), BuildStatus)
 
@@ -67,47 +71,31 @@ class Client:
     def _request(
         self, method: str, path: str, body: bytes | None = None, wait: int = 0
     ) -> bytes | None:
-        token = self.settings.token if self.settings.server else None
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
-        try:
-            connection, prefix = self._connect(TIMEOUT + wait)
-            try:
-                connection.request(method, prefix + path, body, headers)
-                response = connection.getresponse()
-                status, data = response.status, response.read(messages.MAX_BLOB)
-            finally:
-                connection.close()
-        except (OSError, http.client.HTTPException) as error:
-            raise UnreachableError(f"{self.name} cannot be reached ({describe(error)})") from None
+        if (left := self._pause(503)) > TIMEOUT:
+            # Sleeping would hold up `wait`, and the request is made again anyway.
+            raise UnreachableError(f"{self.name} answered 503, and asked to be left alone for now")
+        time.sleep(max(left, 0))
+        status, data, seconds, _ = self.transport.exchange(method, path, body, TIMEOUT + wait)
         if status in (200, 202):
             return data
         if status == 404:
             return None
-        if status == 429 and (after := response.getheader("Retry-After", "")).isdecimal():
-            seconds = min(int(after[:9]), _LONGEST_RETRY_AFTER)
-            _busy_until[self.settings.server] = time.monotonic() + seconds
+        if status in (429, 503):
+            until = time.monotonic() + min(seconds, _LONGEST_RETRY_AFTER)
+            _not_before[self.settings.server, status] = until
         try:
             cause = messages.from_json(data, Refusal).error
         except FormatError:
             cause = http.client.responses.get(status, "no reason given")
+            if status == 413:
+                cause = (
+                    f"a proxy in front of it limits the size of a request. Allow"
+                    f" {messages.MAX_BODY >> 20} MiB there, which for nginx is"
+                    f" `client_max_body_size {messages.MAX_BODY >> 20}m`"
+                )
+        cause += f"; {_ADVICE[status]}" if status in _ADVICE else ""
         final = status in (400, 413, 422)
         raise (BuildError if final else UnreachableError)(f"{self.name} answered {status}: {cause}")
 
-    def _connect(self, timeout: float) -> tuple[http.client.HTTPConnection, str]:
-        if self.settings.server is None:
-            connection = http.client.HTTPConnection("localhost")
-            connection.sock = embedded.connect(self.settings, timeout, self.start)
-            return connection, ""
-        url = urlsplit(self.settings.server)
-        if url.scheme == "http":
-            return http.client.HTTPConnection(url.netloc, timeout=timeout), url.path
-        context = _tls(self.settings.ca_file)
-        return http.client.HTTPSConnection(url.netloc, timeout=timeout, context=context), url.path
-
-
-@functools.cache
-def _tls(ca_file: str | None) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise UnreachableError(f"STOKER_CA_FILE {ca_file} cannot be read: {error}") from None
+    def _pause(self, status: int) -> float:
+        return _not_before.get((self.settings.server, status), 0) - time.monotonic()

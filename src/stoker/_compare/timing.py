@@ -138,5 +138,5 @@ def _shortfall(used: list[ledger.Row], precision: str) -> str | None:
     if uncompiled := [row for row in used if row.state != "native"]:
         return f"{uncompiled[0].name} ran uncompiled: {uncompiled[0].reason}"
     if all(row.precision != precision for row in used):
-        return next((row.reason for row in used if row.reason), "nothing was compiled")
+        return next((row.note for row in used if row.note), "nothing was compiled")
     return None

@@ -1,6 +1,7 @@
 """An FX graph from AOTAutograd as a Graph."""
 
 import operator
+import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ import msgspec
 import torch
 from torch import fx
 
+from stoker import _places
 from stoker._errors import FormatError, UnsupportedError
 from stoker._fx import names
 from stoker._fx.interpret import flatten
@@ -229,7 +231,9 @@ def _checked_name(node: fx.Node) -> str:
     op = names.op_name(node.target)
     writes = ops.is_opaque(op) and operators.writes(node.target)
     if writes or op.startswith(_ASYNCHRONOUS) or not ops.is_allowed(op):
-        raise UnsupportedError(f"the operator {op} is not supported")
+        frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+        where = _places.users((file, int(line)) for file, line in reversed(frames))
+        raise UnsupportedError(f"the operator {op}{_places.at(where)} is not supported")
     return op
 
 

@@ -64,6 +64,12 @@ def kept_keys(graph: Graph) -> list[Node]:
     return [flow.node(value) for value in sorted(found)]
 
 
+def role(graph: Graph) -> str:
+    """Whether it is a decoder's "prompt" or its "step", which adds to a cache. Otherwise ""."""
+    keys = kept_keys(graph)
+    return "" if len(keys) < 2 else "step" if axis(graph, keys) else "prompt"
+
+
 def axis(graph: Graph, keys: list[Node]) -> tuple[int, int] | None:
     """The rank of the inputs that these calls add to, and their dimension of positions."""
     for node in keys:

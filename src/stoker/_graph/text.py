@@ -1,9 +1,24 @@
 """A graph as lines that a person can read. They show all that the encoding holds."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from stoker._graph import expr
-from stoker._graph.model import Arg, Block, Complex, Enum, Graph, Int, Op, Ref, Result, Scalar
+from stoker._graph.model import (
+    Arg,
+    Block,
+    Complex,
+    Enum,
+    Graph,
+    Int,
+    Op,
+    Ref,
+    Result,
+    Scalar,
+    Tensor,
+)
+
+_MAX_ARGUMENTS = 4
 
 
 def symbol_names(count: int) -> list[str]:
@@ -24,6 +39,18 @@ def lines(graph: Graph) -> list[str]:
         *_block(graph.body, names),
         *(f"output {at}: {_result(spec, names)}" for at, spec in enumerate(graph.outputs) if spec),
     ]
+
+
+def arguments(graph: Graph) -> str:
+    """The tensors that it takes beside its weights, such as "int64[s0, 1] x2, bool[s0]"."""
+    names = symbol_names(len(graph.symbols))
+    tensors = (
+        spec for spec in graph.inputs if isinstance(spec, Tensor) and spec.role == "argument"
+    )
+    counts = Counter(_result(spec, names).partition(" strides")[0] for spec in tensors)
+    shown = [text + f" x{count}" * (count > 1) for text, count in counts.items()]
+    more = len(shown) - _MAX_ARGUMENTS
+    return ", ".join(shown[:_MAX_ARGUMENTS]) + f" and {more} more" * (more > 0)
 
 
 def _block(block: Block, names: Sequence[str]) -> Iterator[str]:

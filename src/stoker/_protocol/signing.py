@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from stoker._errors import BuildError, SettingError
-from stoker._paths import read_typed
+from stoker._paths import fixed, read_typed, why_unreadable
 from stoker._protocol.key import digest
 from stoker._protocol.messages import Variant, to_json
 
@@ -27,7 +27,7 @@ class Signer:
         try:
             self._key = crypto.serialization.load_pem_private_key(path.read_bytes(), None)
         except OSError as error:
-            raise SettingError(f"the signing key {path} cannot be read: {error.strerror}") from None
+            raise SettingError(f"the signing key {path} {why_unreadable(error)}") from None
         except Exception:
             self._key = None
         if not isinstance(self._key, crypto.asymmetric.ed25519.Ed25519PrivateKey):
@@ -44,8 +44,10 @@ class Signer:
 
 def public_keys(given: str) -> tuple[str, ...]:
     """From STOKER_PUBLIC_KEY: keys in PEM or base64, or a file of them."""
-    if os.path.isfile(path := os.path.expanduser(given)):
-        given = read_typed(Path(path), "STOKER_PUBLIC_KEY's file")
+    # A key in base64 is 44 characters or more, and has no dot or tilde.
+    is_path = "-----" not in given and (re.search("[.~]", given) or len(given) < 44)
+    if is_path or os.path.isfile(fixed(given)):
+        given = read_typed(fixed(given), "STOKER_PUBLIC_KEY's file")
     if "PRIVATE KEY" in given:
         raise SettingError(
             "STOKER_PUBLIC_KEY is a private key; `openssl pkey -pubout` gives its own"

@@ -14,6 +14,7 @@ from stoker._log import failed
 from stoker._protocol import gpus
 from stoker._runtime import openmp
 from stoker._runtime.frozen import NotPrepared
+from stoker._runtime.ledger import Label
 from stoker._runtime.resolver import Resolver, resolver_for
 from stoker._runtime.tasks import runner
 from stoker._runtime.variants import MAX_REMEMBERED, Symbols, Variants
@@ -30,13 +31,14 @@ class Dispatcher:
 
     def __init__(
         self,
-        name: str,
+        label: Label,
         graph: Graph,
         constants: list[torch.Tensor],
         settings: Settings,
         uncompiled: Uncompiled,
     ) -> None:
-        self.name, self.graph, self.constants, self.settings = name, graph, constants, settings
+        self.label, self.graph, self.constants, self.settings = label, graph, constants, settings
+        self.name = label.name
         # On the instance, because Dynamo's wrappers copy only that.
         self._boxed_call = True
         self.uncompiled = uncompiled
@@ -86,7 +88,7 @@ class Dispatcher:
         if model.device_of(self.graph) == "cuda":
             device = next((a.device for a in args if torch.is_tensor(a) and a.is_cuda), None)
             gpu = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-        return self._use(resolver_for(self.name, self.graph, self.settings, gpu))
+        return self._use(resolver_for(self.label, self.graph, self.settings, gpu))
 
     def _use(self, resolver: Resolver) -> Variants:
         while resolver.successor:
@@ -143,7 +145,9 @@ class Dispatcher:
         if self._strikes >= _STRIKES:
             variants.set_aside(reason)
         else:
-            failed(f"{row.key} failed", f"a call of {self.name} ran uncompiled: {reason}")
+            failed(
+                f"{row.key} failed", f"a call of {self.name} ran uncompiled: {reason}", row.where
+            )
         if model.mutated_inputs(self.graph):
             raise StokerError(f"{self.name} may have updated its inputs twice: {reason}")
         row.enforce()

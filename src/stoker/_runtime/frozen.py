@@ -72,7 +72,9 @@ class Frozen:
         if task is None or task.done or task.running:
             work = partial(self._make, identity, WeakWeights(zip(self.places, weights)))
             self._tasks = {other: t for other, t in self._tasks.copy().items() if not t.done}
-            task = self._tasks[identity] = runner.add(Task(COMPUTE, self.row, work))
+            task = self._tasks[identity] = runner.add(
+                Task(COMPUTE, self.row, work, "its weights are being prepared")
+            )
         return task
 
     def _current(self, weights: list[torch.Tensor]) -> _Prepared | None:

@@ -38,7 +38,7 @@ class _Batch(Task):
     """One process at a time, for all the graphs that have come meanwhile."""
 
     def __init__(self, home: str, hardware: tuple[str, ...]) -> None:
-        super().__init__((home, hardware), None, self._predict)
+        super().__init__((home, hardware), None, self._predict, "its time is being predicted")
         self.home, self.hardware = home, hardware
         self.graphs: list[tuple[Row, bytes, tuple[int, ...]]] = []
 

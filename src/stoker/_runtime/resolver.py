@@ -20,6 +20,7 @@ from stoker._protocol.messages import BuildRequest, Variant
 from stoker._runtime import predictions
 from stoker._runtime.checks import examples
 from stoker._runtime.checks.checker import Checker
+from stoker._runtime.ledger import Label
 from stoker._runtime.tasks import PATIENCE, Again, Task, runner
 from stoker._runtime.variants import MAX_REMEMBERED, Loaded, Symbols, Variants
 from stoker._settings import Settings
@@ -30,6 +31,10 @@ Blob = Callable[[str], bytes]
 _MAX_DOWNLOADS = 16
 # After this many refusals in a row, the server is unlikely to build the graph at any size.
 _MAX_REFUSALS = 16
+_NOT_WARMED = (
+    "the policy is offline, and the local store has no build of it; make such a call under"
+    " `stoker run`, with this STOKER_HOME"
+)
 _shared: "weakref.WeakValueDictionary[Hashable, Resolver]" = weakref.WeakValueDictionary()
 
 
@@ -50,14 +55,18 @@ def keep(settings: Settings, variant: Variant, blobs: Mapping[str, bytes]) -> No
         failed(message, message)
 
 
-def resolver_for(name: str, graph: Graph, settings: Settings, gpu: str) -> "Resolver":
+def resolver_for(label: Label, graph: Graph, settings: Settings, gpu: str) -> "Resolver":
     """Equal graphs share one resolver and one table, however often they are traced."""
     encoded = codec.pack(graph)
     parts = key.local_parts(encoded, settings.target, dict(settings.build), gpu)
     identity = (parts.key, settings)
-    return _shared.get(identity) or _shared.setdefault(
-        identity, Resolver(Variants(name, graph, parts.key, settings), encoded, parts)
+    found = _shared.get(identity) or _shared.setdefault(
+        identity, Resolver(Variants(label, graph, parts.key, settings), encoded, parts)
     )
+    found.row.origin = found.row.origin or label.origin
+    if label.whole is not None:
+        label.whole.add_part(found.row)
+    return found
 
 
 class Resolver:
@@ -89,7 +98,8 @@ class Resolver:
         if (loaded := table.serving(symbols)) or table.closed or symbols in self.row.reasons:
             return loaded
         if (symbols, None) not in self.downloads:
-            lookup = Task("lookup", self.row, functools.partial(self._look_up, symbols))
+            work = functools.partial(self._look_up, symbols)
+            lookup = Task("lookup", self.row, work, "it is being looked for in the local store")
             try:
                 runner.finish(self._lookups.setdefault(symbols, lookup))
             finally:
@@ -135,8 +145,8 @@ class Resolver:
         self.row.fail(symbols if len(self.row.reasons) < MAX_REMEMBERED else "sizes", reason)
 
     def _step_up(self, reason: str, symbols: Symbols, args: list[Any]) -> None:
-        name, graph = self.row.name, self.variants.graph
-        new = resolver_for(name, graph, self.settings.stepped_up(), self.parts.gpu)
+        label, graph = self.variants.label, self.variants.graph
+        new = resolver_for(label, graph, self.settings.stepped_up(), self.parts.gpu)
         new.row.note, new.users = reason, new.users | self.users
         self.successor = new
         self.row.withdraw()
@@ -160,9 +170,7 @@ class Resolver:
             self.store.remember(BuildRequest(self.parts, self.encoded, symbols, here[0]))
         if self.settings.policy == "offline":
             if not hit:
-                self.refuse(
-                    symbols, "the policy is offline, and the local store has no build of it"
-                )
+                self.refuse(symbols, _NOT_WARMED)
         elif self._refusals < _MAX_REFUSALS and len(self.downloads) < _MAX_DOWNLOADS:
             others = self.settings.platforms
             lacking = [other for other in others if not messages.matching(stored, [other], symbols)]
@@ -176,11 +184,15 @@ class _Download(Task):
 
     def __init__(self, resolver: Resolver, symbols: Symbols, other: str | None) -> None:
         row = resolver.row
-        super().__init__(row, None if other else row, self._attempt)
+        super().__init__(
+            row, None if other else row, self._attempt, "the server is being asked for it"
+        )
         self.resolver, self.symbols, self.other = resolver, symbols, other
         platforms = (other,) if other else platform.host_platforms()
         request = BuildRequest(resolver.parts, resolver.encoded, symbols, platforms[0])
-        self.fetch = Fetch(Client(resolver.settings), request, platforms, lambda: row.eager_calls)
+        client, own = Client(resolver.settings), weakref.proxy(self)
+        self.fetch = Fetch(client, request, platforms, lambda: row.eager_calls)
+        self.fetch.report = functools.partial(setattr, own, "doing")
 
     def at_exit(self) -> None:
         settings, request = self.resolver.settings, self.fetch.request
@@ -209,6 +221,9 @@ class _Download(Task):
         loaded = [each.variant for each in table.loaded]
         if table.closed or messages.matching(loaded, self.fetch.platforms, self.symbols):
             return
+        runner.give_way()
+        with runner.unforkable():
+            _ = self.fetch.client.transport
         runner.give_way()
         with runner.blocked():
             variant, blobs = self.fetch.run()

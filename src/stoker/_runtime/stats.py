@@ -45,6 +45,12 @@ class GraphStats:
     precision: str = "full"
     # The largest that has been measured. It is None at full precision.
     error: float | None = None
+    # How often it ran, natively or not.
+    calls: int = 0
+    # The dtypes and sizes of its tensors other than weights. s0, s1 and so on stand for any size.
+    inputs: str = ""
+    # The `file:line` of the user's call.
+    where: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,7 +73,8 @@ class Stats:
         rounds = any(graph.precision != "full" for graph in self.graphs)
         # Predictions take no account of rounding.
         titles = [name + " at full precision" * rounds for name in hardware]
-        rows = [["key", "name", "state", *["precision", "error"] * rounds, *titles, "reason"]]
+        measured = [*["precision", "error"] * rounds, *titles]
+        rows = [["key", "name", "state", "calls", *measured, "where", "inputs"]]
         for graph in self.graphs:
             times = {p.hardware: amount(p.seconds, "s") for p in graph.predictions}
             predicted = [times.get(name, "") for name in hardware]
@@ -76,8 +83,13 @@ class Stats:
                 graph.precision,
                 "" if graph.error is None else f"{graph.error:.2g}",
             ] * rounds
-            rows.append([key, graph.name, graph.state, *rounding, *predicted, graph.reason or ""])
-        return f"{text}\n\n{table(rows)}" if self.graphs else text
+            facts = [f"{graph.calls:,}", *rounding, *predicted, graph.where, graph.inputs]
+            rows.append([key, graph.name, graph.state, *facts])
+        head, *lines = table(rows).split("\n")
+        # A reason is a sentence or two, so it gets a line of its own.
+        reasons = (f"\n    {graph.reason}" if graph.reason else "" for graph in self.graphs)
+        listed = "\n".join([head, *map(str.__add__, lines, reasons)])
+        return f"{text}\n\n{listed}" if self.graphs else text
 
     def collect(self) -> "Iterator[Metric]":
         """The snapshot as metrics, as in `prometheus_client.generate_latest(stoker.stats())`."""

@@ -33,11 +33,14 @@ class Again(Exception):
 class Task:
     """A piece of background work. The tasks of one lane run one at a time, the most urgent first.
 
-    `subject` is the row of `stats()` that is pending for as long as the task is.
+    `subject` is the row of `stats()` that is pending for as long as the task is, and `doing`
+    is its reason meanwhile.
     """
 
-    def __init__(self, lane: Hashable, subject: object, work: Callable[[], object]) -> None:
-        self.lane, self.subject = lane, subject
+    def __init__(
+        self, lane: Hashable, subject: object, work: Callable[[], object], doing: str
+    ) -> None:
+        self.lane, self.subject, self.doing = lane, subject, doing
         self.work: Callable[[], object] | None = work
         self.urgency = 0
         # A held task counts as work to come, but does not start.

@@ -8,7 +8,7 @@ import msgspec
 
 from stoker import _targets
 from stoker._errors import BuildError, describe
-from stoker._graph import codec, expr
+from stoker._graph import codec, expr, text
 from stoker._graph.model import Graph
 from stoker._log import log
 from stoker._protocol import messages
@@ -64,9 +64,10 @@ class Table:
 
 
 class Variants:
-    def __init__(self, name: str, graph: Graph, key: str, settings: Settings) -> None:
-        self.graph, self.settings = graph, settings
-        self.row = ledger.observe(self, ledger.Row(name, settings.strict, key))
+    def __init__(self, label: ledger.Label, graph: Graph, key: str, settings: Settings) -> None:
+        self.label, self.graph, self.settings = label, graph, settings
+        self.row = ledger.observe(self, ledger.Row(label.name, settings.strict, key, label.where))
+        self.row.inputs = text.arguments(graph)
         self.table = Table()
         self._lock = runner.lock()
         # Under `freeze`, the weights of the models that have come for this graph.

@@ -23,6 +23,9 @@ _THREADS = 16
 
 
 def check_certificate(certificate: Path, key: Path | None) -> None:
+    for path in (certificate, key):
+        if path and not path.exists():
+            raise SettingError(f"the file {path} is missing")
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A store's files in S3. Credentials, region and endpoint come from the usual AWS_* variables."""
+"""A store's files in S3. docs/server.md lists the AWS_* variables that it reads."""
 
 import contextlib
 import os
@@ -10,10 +10,12 @@ from obstore.exceptions import BaseError, NotFoundError
 from obstore.store import S3Store
 
 from stoker._errors import SettingError, UnreachableError, describe
+from stoker._settings import switch
 from stoker._store.files import File
 
 # S3 keeps no time of last use, so a file that is read after this long is written again.
 REFRESH_SECONDS = 3600
+_LONGEST = timedelta(seconds=7)
 
 
 class Bucket:
@@ -24,14 +26,25 @@ class Bucket:
             raise SettingError(
                 "give the store as s3://BUCKET/PREFIX, and its keys in AWS_* variables"
             )
-        endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
+        names = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+        endpoint = next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
+        is_plain = str(endpoint).lower().startswith("http://")
+        allows_http = switch("AWS_ALLOW_HTTP", os.environ.get("AWS_ALLOW_HTTP", "").strip() or True)
+        if is_plain and not allows_http:
+            raise SettingError(f"the endpoint of {url} has no TLS, and AWS_ALLOW_HTTP forbids that")
         try:
             self._s3 = S3Store(
                 bucket,
                 prefix=prefix.strip("/") or None,
-                client_options={"allow_http": endpoint.startswith("http://")},
-                # By default it tries for three minutes, long after a client has given up.
-                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=5)},
+                # Not every store has bulk deletes, and each file is removed by itself anyway.
+                config={"disable_bulk_delete": True},
+                client_options={
+                    "allow_http": is_plain or ("AWS_ALLOW_HTTP" in os.environ and allows_http),
+                    "connect_timeout": timedelta(seconds=2),
+                    "timeout": _LONGEST,
+                },
+                # No attempt starts after this, so a request ends before its client gives up.
+                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=1)},
             )
         except (BaseError, ValueError) as error:
             raise SettingError(f"the store {url} cannot be opened: {describe(error)}") from None
@@ -71,9 +84,13 @@ class Bucket:
                 for each in page:
                     yield File(each["last_modified"].timestamp(), each["size"], each["path"])
 
-    def remove(self, path: str) -> None:
-        with contextlib.suppress(UnreachableError, FileNotFoundError), self._reached():
-            self._s3.delete(path)
+    def remove(self, path: str) -> str | None:
+        try:
+            with contextlib.suppress(FileNotFoundError), self._reached():
+                self._s3.delete(path)
+        except UnreachableError as error:
+            return f"a file cannot be removed, which needs s3:DeleteObject; {error}"
+        return None
 
     @contextlib.contextmanager
     def _reached(self, may_lack: bool = True) -> Iterator[None]:

@@ -35,8 +35,8 @@ class Files(Protocol):
 
     def walk(self, folder: str = "") -> Iterator[File]: ...
 
-    def remove(self, path: str) -> None:
-        """Does nothing if the file is gone already, or may not be removed."""
+    def remove(self, path: str) -> str | None:
+        """Gives the reason if the file is still there."""
 
 
 class Folder:
@@ -77,7 +77,11 @@ class Folder:
                     info = os.stat(path)
                     yield File(info.st_mtime, info.st_size, path.removeprefix(f"{self.root}/"))
 
-    def remove(self, path: str) -> None:
+    def remove(self, path: str) -> str | None:
+        try:
+            (self.root / path).unlink(missing_ok=True)
+        except OSError as error:
+            return f"{self.root / path} cannot be removed: {error.strerror}"
         with contextlib.suppress(OSError):
-            (self.root / path).unlink()
             (self.root / path).parent.rmdir()
+        return None

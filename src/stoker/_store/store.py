@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stoker._errors import CorruptError, FormatError, SettingError, needs_extra
+from stoker._log import failed
+from stoker._paths import typed
 from stoker._protocol.key import digest
 from stoker._protocol.messages import (
     BuildRequest,
@@ -23,6 +25,8 @@ from stoker._store.files import File, Files, Folder
 
 # No writer takes this long between starting a variant's files and publishing it.
 ABANDONED_SECONDS = 3600
+# After this many, the rest will not be removed either.
+_MAX_REFUSALS = 8
 _KINDS = ("blobs", "keys", "requests")
 # What else a home holds. All of it counts towards the cap, but a profile is the user's own work.
 _CACHES, _KEPT = ("traces", "checks"), ("profiles",)
@@ -36,7 +40,7 @@ def open_store(place: str | Path, max_size: int) -> "Store":
         return Store(Bucket(place), max_size)
     if isinstance(place, str) and "://" in place:
         raise SettingError("the store must be a folder or s3://BUCKET/PREFIX")
-    return Store(Path(place).expanduser().absolute(), max_size)
+    return Store(typed(place).absolute(), max_size)
 
 
 def blob_path(name: str) -> str:
@@ -113,19 +117,30 @@ class Store:
     def count(self) -> int:
         return sum(not file.name.startswith(".") for file in self.files.walk("keys"))
 
-    def trim(self) -> None:
-        """Remove the least recently used files until the store and its home are within the cap."""
+    def trim(self) -> str | None:
+        """Remove the least recently used files until the store and its home are within the cap.
+        Gives the reason if that fails."""
         caches = set(self._beside(_CACHES))
         files = sorted((*self.walk(), *caches))
         total = sum(file.size for file in (*files, *self._beside(_KEPT)))
         goal = self.max_size if total <= self.max_size else self.max_size * 9 // 10
+        refusals: list[str] = []
         for file in files:
             partial = file.name.startswith(".")
-            if file.used < time.time() - ABANDONED_SECONDS if partial else total > goal:
-                (self._home if self._home and file in caches else self.files).remove(file.path)
-                total -= file.size
+            due = file.used < time.time() - ABANDONED_SECONDS if partial else total > goal
+            if due and len(refusals) < _MAX_REFUSALS:
+                holder = self._home if self._home and file in caches else self.files
+                refusal = holder.remove(file.path)
+                refusals += [refusal] if refusal else []
+                total -= 0 if refusal else file.size
         # Other processes write too, so look again well before this one alone would fill it.
-        self._room = min(self.max_size - total, self.max_size // 20)
+        is_over = bool(refusals) and total > self.max_size
+        self._room = min(self.max_size if is_over else self.max_size - total, self.max_size // 20)
+        if not is_over:
+            return None
+        reason = f"the store {self.files} stays over its cap: {refusals[0]}"
+        failed(f"{self.files} is over its cap", reason)
+        return reason
 
     def read(self, path: str, use: bool = True) -> bytes:
         """A file's bytes. One that does not match its name is removed."""

@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from stoker._errors import FormatError
+from stoker._errors import FormatError, StokerError
 from stoker._protocol import signing
 from stoker._protocol.key import digest
 from stoker._protocol.messages import Variant, from_json
@@ -60,14 +60,15 @@ def faults(store: Store, public_keys: Collection[str]) -> dict[str, str]:
 
 def collect(store: Store) -> None:
     """Keep to the cap, and remove what can never be a hit."""
-    store.trim()
+    if reason := store.trim():
+        raise StokerError(reason)
     blobs = {file.path: file for file in store.files.walk("blobs")}
     # Reading a key's variants drops those that have lost a blob.
     kept = [v for key in store.files.names("keys") for v in store.variants(key, use=False)]
     used = {blob_path(name) for v in kept for name in (*v.blobs.values(), *v.notes.values())}
     for path in blobs.keys() - used:
         if blobs[path].used < time.time() - ABANDONED_SECONDS:
-            store.files.remove(path)
+            discard(store, path)
 
 
 def remove(store: Store, keys: Collection[str]) -> None:
@@ -79,4 +80,9 @@ def remove(store: Store, keys: Collection[str]) -> None:
     folders = [f"{kind}/{key}" for key in keys for kind in ("keys", "requests")]
     entries = [f"{folder}/{name}" for folder in folders for name in store.files.names(folder)]
     for path in (*entries, *(theirs - others)):
-        store.files.remove(path)
+        discard(store, path)
+
+
+def discard(store: Store, path: str) -> None:
+    if reason := store.files.remove(path):
+        raise StokerError(reason)

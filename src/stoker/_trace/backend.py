@@ -110,6 +110,7 @@ class Backend:
             weights={place: paths[place] for place in facts.weights},
             returned_inputs=facts.returned,
             overlap=(*assumed, signature and signature(inputs)),
+            role=caches.role(graph) if len(halves) == 1 else "",
         )
 
 

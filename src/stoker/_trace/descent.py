@@ -23,6 +23,8 @@ class Descent:
 
     def __init__(self, make: Callable[["Descent", torch.nn.Module, str], "Router"]) -> None:
         self._make = make
+        # That of the outermost function, whose router sets it.
+        self.row: ledger.Row
         self._routers: dict[str, Router] = {}
         # By a module's address, for as long as the module lives. A scrap has no router.
         self._known: dict[int, tuple[Router | None, weakref.ref[Any]]] = {}

@@ -30,7 +30,7 @@ class Guards:
     def hold(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         try:
             found = self._arguments(function, args, kwargs)
-            if found is False or not self._model_holds(function, args, kwargs, *found):
+            if type(found) is list or not self._model_holds(function, args, kwargs, *found):
                 return False
             if self._assumptions_hold is None:
                 values = self._assumed(function, args, kwargs)
@@ -45,13 +45,22 @@ class Guards:
             log.debug("stoker: a guard could not be checked", exc_info=True)
             return False
 
+    def failure(self, *call: Any) -> list[Any] | None:
+        """The number of the first line that fails, and then the values that it is about."""
+        try:
+            found = self._arguments(*call)
+            found = found if type(found) is list else self._model(*call, *found)
+        except (LookupError, AttributeError) as error:
+            return [-1, f"{error.args[0] if error.args else error!r:.80}"]
+        return found if type(found) is list else None
+
     def _model_holds(self, *given: Any) -> bool:
         if self._unsteady is None:
-            return self._model(*given) is not False
+            return type(self._model(*given)) is not list
         state = (watch := self._watch) and watch.read()
-        if watch and state == watch.trusted and self._unsteady(watch, *given):
+        if watch and state == watch.trusted and self._unsteady(watch, *given) is True:
             return True
-        if (found := self._model(*given)) is False:
+        if type(found := self._model(*given)) is list:
             return False
         if watch is None or not watch.adopt(state, *found):
             self._watch, self._unwatched = None, self._unwatched + 1

@@ -34,6 +34,8 @@ class Forward(Half):
     returned_inputs: dict[int, int]
     # The arguments of `overlap.signature_reader`, and what it has to give.
     overlap: tuple[list[int], set[int], bool, Any]
+    # "prompt" or "step" for a decoder's graph.
+    role: str
 
 
 @dataclass
@@ -60,6 +62,8 @@ class Record:
     # Marshalled code that defines the functions of lines.py, with what they refer to.
     guards: bytes
     constants: list[Any]
+    # What each of their lines is about. It is marshalled, since few processes ever read it.
+    subjects: bytes
     fingerprints: list[bytes]
     # The fingerprint of each value that `assumed` gives.
     assumptions: list[bytes]

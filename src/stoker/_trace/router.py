@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from stoker import _places
 from stoker._errors import RecompileError
-from stoker._log import warn_once
 from stoker._runtime import ledger
 from stoker._runtime.ledger import Row
 from stoker._runtime.tasks import runner
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _eager, _thread = threading.local(), module_calls.thread
 # What `_by_trace` gives when no trace holds.
 _MISS: Any = object()
+_NEVER_CALLED = "it has never been called; call what stoker.compile returned, not the original"
 
 
 class Router:
@@ -55,12 +56,27 @@ class Router:
         self.table = Table(self.row, saved.folder(settings.home, repr(identity)), settings)
         self.scheduler = Scheduler(self.table, function, arguments, inner is not None)
         ledger.observe(self.table, self.row)
+        # The row that says so until there is a call. A module's two routers share one.
+        self.unused: Row | None = None
+        if inner:
+            self.descent.row.add_part(self.row)
+        else:
+            self.descent.row, self.unused, self.row.where = self.row, self.row, _places.here()
+            self.row.excused, self.row.note = True, _NEVER_CALLED
+
+    def note_use(self) -> None:
+        if (row := self.unused) is not None:
+            self.unused, self.row.where = None, _places.here()
+            if row.note is _NEVER_CALLED:
+                row.excused, row.note = False, None
+        self.row.where = self.row.where or _places.here()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _thread.route is not None:
             # The modules within this function are part of its trace.
             return module_calls.run(None, self.call, (args, kwargs), {})
         if stance := entry.unusual():
+            self.note_use()
             if stance in entry.EAGER:
                 return self._excused(entry.EAGER[stance], args, kwargs)
             if stance == "force_backend":
@@ -97,6 +113,7 @@ class Router:
         self, tried: object, args: tuple[Any, ...], kwargs: dict[str, Any], stance: str | None
     ) -> Any:
         call, scheduler = (self.function, args, kwargs), self.scheduler
+        self.note_use()
         if self.settings.policy == "off":
             row = ledger.uncompiled(self.row.name, "the policy is off", False, failure=False)
             return self._eager(row, args, kwargs)
@@ -126,12 +143,12 @@ class Router:
             if reason := scheduler.why_no_more():
                 return self._eager(self._never(reason), args, kwargs)
             snapshot = scheduler.snapshot(call, case, tensors)
-            if snapshot is not None:
-                self._hint_at_no_grad(tensors)
             if not self.settings.waits:
                 result = self._eager(self.row, args, kwargs, snapshot)
                 if snapshot is not None:
                     scheduler.after_call(snapshot, call, result)
+                    if self._looks_like_inference(tensors):
+                        scheduler.hint_at_no_grad(result)
                 return result
             self._wait_for(snapshot)
             traces = self.table.traces
@@ -186,17 +203,10 @@ class Router:
     def _never(self, reason: str) -> Row:
         return ledger.uncompiled(self.row.name, reason, self.settings.strict)
 
-    def _hint_at_no_grad(self, tensors: list[torch.Tensor]) -> None:
+    def _looks_like_inference(self, tensors: list[torch.Tensor]) -> bool:
         model = getattr(self.function, "__self__", self.function)
-        if (
-            torch.is_grad_enabled()
-            and isinstance(model, torch.nn.Module)
-            and not model.training
-            and not any(tensor.requires_grad for tensor in tensors)
-            and any(weight.requires_grad for weight in model.parameters())
-        ):
-            message = f"{self.row.name} is in eval mode, yet it computes gradients"
-            warn_once(message, f"{message}; inference is faster under torch.no_grad()")
+        is_in_eval = isinstance(model, torch.nn.Module) and not model.training
+        return is_in_eval and not any(tensor.requires_grad for tensor in tensors)
 
     def _why_no_fork(self) -> str | None:
         if modes.hooks_saved_tensors():
@@ -216,7 +226,8 @@ class Router:
         finally:
             if Row.made > known:
                 new = [row for row in list(ledger.rows) if row.number > known]
-                self.row.parts += [row for row in new if row.key or None in row.reasons]
+                for row in (row for row in new if row.key or None in row.reasons):
+                    self.row.add_part(row)
 
     @functools.cached_property
     def _torch_compiled(self) -> Callable[..., Any]:

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from stoker import _places
 from stoker._errors import GraphBreakError, UnsupportedError, describe
 from stoker._log import count, failed, log, warn_once
 from stoker._runtime import ledger
 from stoker._runtime.children import Child
 from stoker._runtime.tasks import Task, runner
 from stoker._torch import cuda
-from stoker._trace import breaks, calls, saved
+from stoker._trace import breaks, calls, causes, saved
 from stoker._trace.calls import Call, Case
 from stoker._trace.record import Break, Envelope, Traced
 from stoker._trace.table import Table
@@ -35,7 +36,10 @@ class Snapshot(Task):
     """A child that holds a copy of one call. It is held until that call has returned."""
 
     def __init__(self, scheduler: "Scheduler", case: Case, state: int, module: object) -> None:
-        super().__init__("trace", scheduler.row, functools.partial(scheduler.trace, self))
+        work = functools.partial(scheduler.trace, self)
+        super().__init__("trace", scheduler.row, work, "it waits for its turn to be traced")
+        # What sets the call apart from the traces that there are.
+        self.cause: str | None = None
         self.case, self.state, self.held = case, state, True
         self.grad, self.module = torch.is_grad_enabled(), _weakly(module)
         self.child: Child | None = None
@@ -83,12 +87,14 @@ class Scheduler:
         self.watching = 0
         # Whether the state has changed in a way that traces ignore. Such a state may never recur.
         self._noisy = False
+        self._last_cause: str | None = None
 
     def why_no_more(self) -> str | None:
         if self._made < (limit := self.limit or MAX_TRACES):
             return None
+        latest = f", most recently because {self._last_cause}" if self._last_cause else ""
         return (
-            f"it was traced {limit} times, so new cases run eagerly. Pass a higher"
+            f"it was traced {limit} times{latest}, so new cases run eagerly. Pass a higher"
             " recompile_limit, or keep values that change in tensors"
         )
 
@@ -101,7 +107,9 @@ class Scheduler:
         _remember(self.refused, case.structure, None)
         self.row.note = f"traced in this process, where calls wait for it: {reason}"
         self.row.reasons["in process"] = self.row.note
-        warn_once(f"{self.row.name}: {reason}", f"{self.row.name} is {self.row.note}")
+        warn_once(
+            f"{self.row.name}: {reason}", f"{self.row.name} is {self.row.note}", self.row.where
+        )
 
     def served(self, call: Call) -> None:
         """A call ran natively, and may be one that found no room earlier."""
@@ -126,7 +134,12 @@ class Scheduler:
         if len(waiting) >= MAX_CHILDREN:
             return None
         runner.add(snapshot := Snapshot(self, case, state, self.inner and call[1][0]))
-        snapshot.for_state = bool(own) and not alike
+        snapshot.for_state, self.row.where = bool(own) and not alike, _places.here()
+        snapshot.cause = causes.of_a_miss(self.table.traces, call, self.inner)
+        if snapshot.cause:
+            self._last_cause = snapshot.cause
+            snapshot.doing += f", because {snapshot.cause}"
+            log.info("stoker: %s is traced again, because %s", self.row.title, snapshot.cause)
         try:
             snapshot.child = Child(functools.partial(self._in_child, call, tensors))
         except BaseException as error:
@@ -150,6 +163,21 @@ class Scheduler:
                 runner.start()
         for each in taken:
             self._watch_gradients(each, result)
+
+    def hint_at_no_grad(self, result: Any) -> None:
+        """Only once the result has gone without a backward pass: people train in eval mode too."""
+
+        def on_backward(_: object) -> None:
+            hint.detach()
+
+        outputs = [each for each in calls.describe((result,), {})[1] if each.grad_fn is not None]
+        if outputs:
+            cause = f"{self.row.name} is in eval mode, yet it computes gradients that nothing uses"
+            message = f"{cause}; inference is faster under torch.no_grad()"
+            hint = weakref.finalize(on_backward, warn_once, cause, message, self.row.where)
+            hint.atexit = False
+        for tensor in outputs:
+            tensor.grad_fn.register_prehook(on_backward)  # type: ignore[union-attr]
 
     def _watch_gradients(self, snapshot: Snapshot, result: Any) -> None:
         """Compiled code has no double backward, so a call that gets one has to stay eager."""
@@ -175,17 +203,22 @@ class Scheduler:
         snapshot.varying = self._seen.get(case.structure, (case, frozenset()))[1]
         if self.dynamic:
             snapshot.varying = frozenset(range(len(case.sizes)))
+        snapshot.doing = snapshot.doing.replace("waits for its turn to be", "is being")
         newer = [t.envelope for t in self.table.traces if id(t) not in snapshot.known]
         try:
             traced: Traced = snapshot.child.ask((snapshot.varying, self.table.history, newer))
             if traced.envelope is not None and not snapshot.done:
-                self._take(traced.envelope, traced, snapshot.module())
+                self._take(traced.envelope, traced, snapshot)
         except Exception as error:
             if snapshot.done or snapshot.ahead:
                 return
             log.info("stoker: tracing %s failed", name, exc_info=True)
             reason = describe(error).removeprefix("ChildProcessError: ")
-            _remember(self.refused, case.structure, ledger.uncompiled(name, reason, strict))
+            _remember(
+                self.refused,
+                case.structure,
+                ledger.uncompiled(name, reason, strict, where=self.row.where),
+            )
             return
         if snapshot.ahead or snapshot.done:
             return
@@ -211,12 +244,16 @@ class Scheduler:
         self._passed_over.clear()
         self._note_room(0, 0, found=True)
 
-    def _take(self, envelope: Envelope, traced: Traced, module: object) -> None:
+    def _take(self, envelope: Envelope, traced: Traced, snapshot: Snapshot) -> None:
         count("traces")
         self._made += 1
         trace = self.table.open(envelope)
         runner.give_way()
-        trace.start_build(self._function(), module, traced.example)
+        # A decoder's first step is no surprise after its prompt.
+        roles, origin = {other.record.forward.role for other in self.table.traces}, None
+        if snapshot.cause and trace.record.forward.role in roles:
+            origin = f"it was traced again{_places.at(self.row.where)}, because {snapshot.cause}"
+        trace.start_build(self._function(), snapshot.module(), traced.example, origin)
         self.table.history = trace.record.history
         self.table.put_first(trace)
         self.watching = _WATCHED_CALLS * bool(self._passed_over)

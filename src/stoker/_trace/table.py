@@ -18,6 +18,8 @@ from stoker._trace.record import Envelope
 if TYPE_CHECKING:
     from stoker._trace.trace import Trace
 
+_LOADING = "a saved trace is being loaded"
+
 
 class Table:
     def __init__(self, row: Row, folder: Path, settings: Settings) -> None:
@@ -43,13 +45,13 @@ class Table:
         with runner.unforkable():
             from stoker._trace.trace import Trace
 
-        return Trace(envelope, self.row.name, self.settings, path)
+        return Trace(envelope, self.row, self.settings, path)
 
     def everything(self) -> Iterator["Trace"]:
         """The loaded traces, and then the saved ones, each loaded only when it is reached."""
         if self._unread is None:
             reads = (functools.partial(self._read, path) for path in saved.paths(self.folder))
-            unread = [Task("saved", self.row, read) for read in reads]
+            unread = [Task("saved", self.row, read, _LOADING) for read in reads]
             with self._lock:
                 self._unread = self._unread or unread
         given: list[Trace] = []
@@ -66,7 +68,7 @@ class Table:
         with self._lock:
             deferred, self._deferred = self._deferred, []
         for each in deferred:
-            task = Task("trace", self.row, functools.partial(self._adopt, *each))
+            task = Task("trace", self.row, functools.partial(self._adopt, *each), _LOADING)
             # Before any child, which need not trace a call that one of these serves.
             task.urgency = 1 << 62
             runner.add(task)

@@ -19,10 +19,13 @@ from stoker._graph import codec
 from stoker._graph.model import Graph
 from stoker._runtime import overlap
 from stoker._runtime.dispatch import Dispatcher
+from stoker._runtime.ledger import Label, Row
 from stoker._runtime.tasks import runner
 from stoker._settings import Settings
 from stoker._torch import modes
+from stoker._torch.guards import causes
 from stoker._trace import gradients
+from stoker._trace.calls import Call
 from stoker._trace.guards import Guards
 from stoker._trace.record import Declined, Envelope, Half, Record
 
@@ -31,12 +34,12 @@ _MAX_TWINS = 4
 
 class Trace:
     def __init__(
-        self, envelope: Envelope, name: str, settings: Settings, path: Path | None = None
+        self, envelope: Envelope, row: Row, settings: Settings, path: Path | None = None
     ) -> None:
         """This runs the code in the envelope, so it is only for this user's own traces."""
         self.envelope = envelope
         self.record: Record = _Unpickler(io.BytesIO(envelope.record)).load()
-        self._graph = _Graph(self.record, name, settings)
+        self._graph = _Graph(self.record, row, settings)
         self._scope = {name: self._global(*found) for name, found in self.record.globals.items()}
         # One for each set of objects that has passed for those of the trace, the latest first.
         self._guards: tuple[Guards, ...] = (Guards(self.record, self._scope, path),)
@@ -56,12 +59,24 @@ class Trace:
             return True
         return False
 
-    def start_build(self, function: Any, module: object, example: list[Any] | None) -> None:
+    def failure(self, call: Call) -> list[Any] | None:
+        return self._guards[0].failure(*call)
+
+    def explained(self, failure: list[Any], names: dict[str, str]) -> str:
+        line, *values = failure
+        if line < 0:
+            return f"something that the earlier trace read is gone ({values[0]})"
+        return causes.explained(marshal.loads(self.record.subjects)[line], values, names)
+
+    def start_build(
+        self, function: Any, module: object, example: list[Any] | None, origin: str | None
+    ) -> None:
         """Ask for the code of the call that was traced. `module` is its first argument, if the
         function is the call of a module. Either is None if it has gone."""
         dispatcher, symbols = self._graph.dispatcher, self.record.forward.symbols
         runner.give_way()
         variants = dispatcher.bind()
+        variants.row.origin = variants.row.origin or origin
         runner.give_way()
         if (weights := self._weights(function, module)) is not None:
             if dispatcher.settings.freezes:
@@ -105,8 +120,8 @@ class Trace:
 class _Graph:
     """What the trace's bytecode calls, in place of AOTAutograd's wrapper."""
 
-    def __init__(self, record: Record, name: str, settings: Settings) -> None:
-        self.forward, self.plan, self.name = record.forward, record.backward, name
+    def __init__(self, record: Record, whole: Row, settings: Settings) -> None:
+        self.forward, self.plan, self.whole = record.forward, record.backward, whole
         self.settings = settings if self.plan is None else settings.unfrozen()
         *assumed, self._traced = self.forward.overlap
         self._signature = overlap.signature_reader(*assumed)  # type: ignore[arg-type]
@@ -114,16 +129,17 @@ class _Graph:
 
     @cached_property
     def dispatcher(self) -> Dispatcher:
-        return self._dispatcher(self.forward, self.name)
+        return self._dispatcher(self.forward, self.forward.role)
 
     @cached_property
     def backward(self) -> Dispatcher:
         assert self.plan is not None
-        return self._dispatcher(self.plan, f"{self.name} (backward)")
+        return self._dispatcher(self.plan, "backward")
 
-    def _dispatcher(self, half: Half, name: str) -> Dispatcher:
+    def _dispatcher(self, half: Half, role: str) -> Dispatcher:
         graph = codec.unpack(half.graph, Graph, "graph")
-        return Dispatcher(name, graph, half.literals, self.settings, Uncompiled(graph.body))
+        label = Label(self.whole.name + f" ({role})" * bool(role), self.whole.where, self.whole)
+        return Dispatcher(label, graph, half.literals, self.settings, Uncompiled(graph.body))
 
     def call(self, *args: Any) -> Sequence[Any]:
         if self._signature is not None and self._signature(args) != self._traced:

@@ -105,6 +105,7 @@ def _trace(
         guards=marshal.dumps(writer.code(assumed)),
         assumptions=[expected for _, expected, always in assumed if not always],
         constants=writer.constants,
+        subjects=marshal.dumps(writer.lines.subjects),
         fingerprints=writer.fingerprints,
         bytecode=marshal.dumps(output.bytecode.replace(co_consts=())),
         bytecode_constants=tuple(map(_checked_constant, output.bytecode.co_consts)),

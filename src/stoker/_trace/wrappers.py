@@ -1,8 +1,10 @@
 """What `stoker.compile` returns, which stands in for a function or a module."""
 
 import contextlib
+import copy
 import functools
 import inspect
+import operator
 import sys
 import types
 from collections.abc import Callable
@@ -69,7 +71,7 @@ class Compiled:
     def __init__(self, function: Callable[..., Any], arguments: dict[str, Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._arguments = function, arguments
-        settings = _settings.read(arguments.get("options"), arguments.get("mode"))
+        settings = _settings.for_running(arguments.get("options"), arguments.get("mode"))
         self._router: Any
         if reason := platform.why_not_here():
             self._router = _Eager(function, reason, settings)
@@ -99,10 +101,24 @@ class Compiled:
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return Compiled, (self._function, self._arguments)
+        return _pickled_as(self._function)
+
+    def __copy__(self) -> Any:
+        return Compiled(self._function, self._arguments)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if isinstance(self._function, types.FunctionType):
+            return self
+        return Compiled(copy.deepcopy(self._function, memo), self._arguments)
 
     def _stoker_original(self) -> Callable[..., Any]:
         return self._function
+
+
+def _pickled_as(plain: object) -> tuple[Any, ...]:
+    """A saved model is the plain one, so that it loads without stoker. Files of release 78b209b
+    name `wrap` and `Compiled` instead."""
+    return operator.getitem, ((plain,), 0)
 
 
 def _own_methods(kind: type) -> dict[str, types.FunctionType]:
@@ -124,6 +140,7 @@ def _descending(method: types.FunctionType) -> Callable[..., Any]:
     def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _is_dynamo_compiling() or isinstance(router := self._stoker_call._router, _Eager):
             return method(self, *args, **kwargs)
+        router.note_use()
         return router.descent.run(method, (self, *args), kwargs)
 
     return run
@@ -163,7 +180,9 @@ def _wrap_module(model: torch.nn.Module, arguments: dict[str, Any]) -> torch.nn.
             __new__=new,
             __call__=call,
             forward=forward,
-            __reduce_ex__=lambda self, _: (wrap, (self._stoker_call._function, arguments)),
+            __reduce_ex__=lambda self, _: _pickled_as(original(self)),
+            __copy__=lambda self: wrap(original(self), arguments),
+            __deepcopy__=lambda self, memo: wrap(copy.deepcopy(original(self), memo), arguments),
             _stoker_original=lambda self: self._stoker_call._function,
             **modules.marks_of_a_wrapper(
                 property(lambda self: self._stoker_call._function), property(id)
@@ -172,7 +191,13 @@ def _wrap_module(model: torch.nn.Module, arguments: dict[str, Any]) -> torch.nn.
 
     wrapper: torch.nn.Module = object.__new__(types.new_class(kind.__name__, (kind,), {}, members))
     object.__setattr__(wrapper, "__dict__", model.__dict__)
-    object.__setattr__(wrapper, "_stoker_call", Compiled(model, arguments))
-    bound = types.MethodType(kind.forward, model)
-    object.__setattr__(wrapper, "_stoker_forward", Compiled(bound, arguments))
+    whole, bare = (
+        Compiled(model, arguments),
+        Compiled(types.MethodType(kind.forward, model), arguments),
+    )
+    object.__setattr__(wrapper, "_stoker_call", whole)
+    object.__setattr__(wrapper, "_stoker_forward", bare)
+    if not isinstance(bare._router, _Eager):
+        bare._router.note_use()
+        bare._router.unused = whole._router.row
     return wrapper

@@ -4,6 +4,7 @@ A message only names a job. The job's record is the truth, so a repeated message
 """
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -46,7 +47,29 @@ class Broker:
             ) from None
         # Without its password.
         self.name = f"the broker at {urlsplit(url).netloc.rpartition('@')[2] or 'a local socket'}"
-        self._own_queues = self.queues()
+        self._own_queues = self._for_sending(self._valkey)
+
+    def check(self) -> None:
+        """Raises SettingError if this Valkey could never serve. One that is down may yet come."""
+        try:
+            self._valkey.mget(_ACTIVE, _RUNNING, _RECENT)
+        except redis.exceptions.NoPermissionError as error:
+            raise SettingError(f"{self.name} must allow the keys stoker:*: {error}") from None
+        except redis.ResponseError as error:
+            if re.search("(?i)slot|cluster|moved", f"{type(error).__name__} {error}"):
+                raise SettingError(
+                    f"{self.name} is in cluster mode, where a job cannot be queued in one"
+                    " transaction; use a Valkey with `cluster-enabled no`"
+                ) from None
+        except redis.RedisError:
+            return
+        try:
+            self._valkey.keys(_WORKERS)
+        except redis.ResponseError:
+            raise SettingError(
+                f"{self.name} refuses KEYS, which hands a dead worker's jobs to another;"
+                " allow that command, with `+keys` in the user's ACL"
+            ) from None
 
     @contextlib.contextmanager
     def reached(self) -> Iterator[Any]:
@@ -64,6 +87,12 @@ class Broker:
             heartbeat_timeout=LEASE_SECONDS * 1000,
             maintenance_chance=MAINTENANCE_SCALE,
         )
+
+    def _for_sending(self, client: Any) -> Any:
+        """Dramatiq lists every sender among its workers, so all senders have one name."""
+        queues = self.queues(client)
+        queues.broker_id = "servers"
+        return queues
 
     def submit(self, job: Job, request: BuildRequest, most: int) -> Job:
         """An equal job that is known already, or else this one. Its record and its message are
@@ -84,7 +113,7 @@ class Broker:
             pipe.set(f"stoker:job:{job.id}", to_json(job), ex=_JOB_SECONDS)
             pipe.set(f"stoker:request:{job.id}", body, ex=_JOB_SECONDS)
             pipe.zadd(_ACTIVE, {job.id: job.submitted})
-            self.queues(pipe).enqueue(Message(job.queue, "build", (job.id,), {}, {}))
+            self._for_sending(pipe).enqueue(Message(job.queue, "build", (job.id,), {}, {}))
             return job
 
         with self.reached() as valkey:

@@ -31,6 +31,7 @@ CALLS = 3
 _SLOWER, _TIMINGS = 1.5, 5
 # A loss of fewer seconds is the fixed cost of a call, or noise.
 _NEGLIGIBLE = 50e-6
+_CHECKING = "its native code is being compared with eager"
 
 
 class Checker:
@@ -69,7 +70,7 @@ class Checker:
             self._example = None
             self.variants.add(replace(loaded, trials=CALLS, held=True))
             work = functools.partial(self._check_example, loaded, example)
-            runner.add(Task(COMPUTE, self.variants.row, work))
+            runner.add(Task(COMPUTE, self.variants.row, work, _CHECKING))
         else:
             self.variants.add(replace(loaded, trials=0 if verify is False else CALLS))
 
@@ -107,17 +108,20 @@ class Checker:
         self.variants.change(loaded.variant, trials=left)
         if not outcome.conclusive and not left:
             message = f"the native code of {row.name} could not be compared with eager's"
-            warn_once(message, f"{message}, and is used unchecked; STOKER_LOG=info says more")
+            warn_once(
+                message, f"{message}, and is used unchecked; STOKER_LOG=info says more", row.where
+            )
         elif not left and outcome.ratio > _SLOWER and self._minds_speed and self._in_background:
             example = Example(self.graph, symbols, args)
-            runner.add(Task(COMPUTE, None, lambda: self._check_example(loaded, example)))
+            runner.add(Task(COMPUTE, None, lambda: self._check_example(loaded, example), _CHECKING))
             runner.start()
         return outcome.results
 
     def _sample(self, loaded: Loaded, symbols: Symbols, args: list[Any]) -> None:
         example = Example(self.graph, symbols, args)
         if example.is_kept:
-            runner.add(Task(COMPUTE, None, lambda: self._verdict(loaded, example, timed=False)))
+            work = functools.partial(self._verdict, loaded, example, timed=False)
+            runner.add(Task(COMPUTE, None, work, "the error of rounding is being measured"))
             runner.start()
         elif self.variants.row.error is None:
             self.variants.change(loaded.variant, trials=1)
@@ -185,7 +189,7 @@ class Checker:
         sizes = f" at the sizes {list(slower.symbols)}" * bool(slower.symbols)
         reason = f"native code takes {slower.ratio:.1f} times as long on this host{sizes}"
         if slower.symbols:
-            ledger.excused(row.name, reason)
+            ledger.excused(row.name, reason, row.where)
         else:
             row.note, row.excused = reason, True
         return frozenset([slower.symbols])

@@ -66,6 +66,7 @@ class Meter:
         )
         if self.variants.close() and (step_up := self._step_up()):
             message = f"{row.name} steps up to {settings.stepped_up().rounding} precision: {reason}"
-            warn_once(f"{row.key} {settings.tolerance} steps up", message)
+            message += ". A higher `tolerance` would keep it"
+            warn_once(f"{row.key} {settings.tolerance} steps up", message, row.where)
             step_up(reason, symbols, args)
         return False

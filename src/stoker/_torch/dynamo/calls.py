@@ -17,6 +17,7 @@ from torch.fx.experimental import _config as shapes_config
 
 from stoker._errors import GraphBreakError
 from stoker._torch import module_calls
+from stoker._torch.dynamo import breaks
 from stoker._torch.guards.lookups import Lookups
 from stoker._torch.guards.reads import Reads
 from stoker._torch.guards.recording import Recording
@@ -93,6 +94,6 @@ def _compile(function: Any, arguments: dict[str, Any], backend: Callable[..., An
     except exc.BackendCompilerFailed as error:
         raise error.inner_exception from None
     except (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        files = {frame.filename for frame in getattr(error, "real_stack", None) or ()}
-        raise GraphBreakError(f"it has a graph break ({cause})", files) from None
+        stack = getattr(error, "real_stack", None) or ()
+        reason = breaks.explained(str(error), stack)
+        raise GraphBreakError(reason, {frame.filename for frame in stack}) from None

@@ -1,7 +1,9 @@
 """What the backend needs from Dynamo's private state while a frame is being compiled."""
 
 import functools
+import inspect
 import math
+import re
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -12,9 +14,12 @@ from torch._dynamo import convert_frame
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource, RandomValueSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import guard_failures
 from torch._guards import CompileContext, TracingContext
 
+from stoker import _places
 from stoker._torch import patches
+from stoker._torch.dynamo import breaks
 
 _LAYOUT = {"stride", "is_contiguous", "dim_order", "storage_offset", "data_ptr", "untyped_storage"}
 # Whom to tell when a frame that stoker has compiled reaches its limit, by Dynamo's number for it.
@@ -26,12 +31,40 @@ def frame_name() -> str:
         frame = InstructionTranslator.current_tx()
     except AttributeError:
         return "graph"
-    code = frame.f_code
-    # Dynamo wraps torch's own modules, and transformers wraps its forward methods.
-    for held in (frame.f_locals.get("self"), frame.f_locals.get("fn")):
-        if isinstance(held, torch.nn.Module) and code.co_name in ("inner", "wrapper", "forward"):
+    code, given = frame.f_code, frame.f_locals
+    first = next(iter(given["args"]), None) if type(given.get("args")) is tuple else None
+    # Dynamo wraps torch's own modules, and decorators wrap a `forward` under any name.
+    is_call = code.co_name == "forward" or bool(code.co_flags & inspect.CO_VARARGS)
+    for held in (given.get("self"), given.get("fn"), first):
+        if isinstance(held, torch.nn.Module) and is_call:
             return type(held).__name__
-    return str(code.co_name)
+    resumed = r"(?:torch_dynamo_resume_in_)+(\w+?)(?:_at_\d+)*_at_(\d+)"
+    return re.sub(resumed, r"\1 (after line \2)", code.co_name)
+
+
+def place() -> str:
+    """The user's line: where the frame begins if it is theirs, or else where it was called."""
+    try:
+        code = InstructionTranslator.current_tx().f_code
+    except AttributeError:
+        return _places.here()
+    is_installed = "-packages/" in code.co_filename
+    own = "" if is_installed else _places.users([(code.co_filename, code.co_firstlineno)])
+    return own or _places.here()
+
+
+def origin(module: torch.fx.GraphModule) -> str | None:
+    """The graph break that ends this graph, and why its frame is being traced once more."""
+    said, end = [], getattr(module, "compile_subgraph_reason", None)
+    if end is not None and end.graph_break:
+        said.append(f"it ends where {breaks.explained(end.reason, end.user_stack)}")
+    compile_id = CompileContext.current_compile_id()
+    if compile_id and compile_id.frame_compile_id:
+        failures = guard_failures.get(InstructionTranslator.current_tx().f_code) or ()
+        if latest := [failure.reason for failure in failures][-1:]:
+            guard = re.sub(r"^\d+/\d+: |\s+#.*", "", latest[0].partition("\n")[0])
+            said.append(f"it was traced again, because this no longer held: {guard:.200}")
+    return "; ".join(said) or None
 
 
 def as_called(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:

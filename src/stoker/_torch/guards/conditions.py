@@ -102,7 +102,7 @@ class Tensors:
 
     def __call__(self, *tensors: torch.Tensor) -> bool:
         kinds = [*map(type, tensors)]
-        if kinds != (self.kinds or kinds) or not all(map(_fits, tensors, self.specs)):
+        if kinds != (self.kinds or kinds) or not all(map(fits, tensors, self.specs)):
             return False
         if self.quick is _unset:
             self.kinds = kinds
@@ -114,7 +114,7 @@ class Tensors:
         return True
 
 
-def _fits(tensor: torch.Tensor, spec: TensorSpec) -> bool:
+def fits(tensor: torch.Tensor, spec: TensorSpec) -> bool:
     dtype, device, requires_grad, keys, sizes, strides = spec
     return (
         tensor.dim() == len(sizes)

@@ -4,6 +4,8 @@ import re
 import types
 from collections.abc import Iterable
 
+from stoker._torch.guards.causes import Subject
+
 _VARIABLE = re.compile(r"\bv\d+\b")
 _CALL = "function, args, kwargs"
 _LOCALS = "L = {'function': function, 'args': args, 'kwargs': kwargs}"
@@ -16,6 +18,7 @@ class Lines:
 
     def __init__(self) -> None:
         self.all: list[str] = []
+        self.subjects: dict[int, Subject] = {}
         self._conditions: set[str] = set()
         self._steady: set[int] = set()
         self._first_of_model = 0
@@ -25,10 +28,16 @@ class Lines:
         # A Watch hands these over, by their dictionaries and keys, which saves the way to them.
         self._tensors: dict[str, tuple[str, str]] = {}
 
-    def require(self, condition: str, steady: bool = False) -> None:
+    def require(
+        self, condition: str, steady: bool = False, about: Subject | None = None, *variables: str
+    ) -> None:
+        """If it fails, its function gives a list: the line's number, and then the variables."""
         if condition not in self._conditions:
             self._conditions.add(condition)
-            self._add(f"if not ({condition}): return False", steady)
+            self.subjects[len(self.all)] = about or ("condition", condition, None)
+            self._add(
+                f"if not ({condition}): return [{len(self.all)}, {_listed(variables)}]", steady
+            )
 
     def assign(self, expression: str, steady: bool) -> str:
         variable = f"v{len(self.all)}"
@@ -50,8 +59,8 @@ class Lines:
         self._first_of_model = len(self.all)
 
     def code(self, assumed: list[str]) -> types.CodeType:
-        """`arguments` gives False, or further arguments for `model`. That gives False, or what a
-        Watch is made of. `unsteady` stands in for it while the Watch sees no change."""
+        """`arguments` gives further arguments for `model`, which gives what a Watch is made
+        of. `unsteady` stands in for it while the Watch sees no change."""
         arguments, model = self.all[: self._first_of_model], self.all[self._first_of_model :]
         made = {line.partition(" = ")[0] for line in arguments}
         passed = _listed(sorted(made.intersection(_VARIABLE.findall("\n".join(model)))))

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from stoker._errors import UnsupportedError
-from stoker._torch.guards import conditions, identity, lookups, steady
+from stoker._torch.guards import causes, conditions, identity, lookups, steady
 from stoker._torch.guards.lines import Lines
 from stoker._torch.guards.recording import Recording, Value
 from stoker._torch.modules import COMPILED_CALL
@@ -78,6 +78,8 @@ _CHECKS = {
     r"___cow_tensor_matches\(.*, (True|False)\)": "torch._C._is_cow_tensor({0}) is {1}",
     r"___has_no_tangent(\(.*\))": "torch.autograd.forward_ad._current_level < 0",
 }
+_ABOUT_MODES = ("text", "a mode of torch's, or a hook for saved tensors, differs", None)
+_ABOUT_ALIASES = ("text", "one tensor came in two places that had a tensor each", None)
 _LOCALS = ("args", "kwargs", "function")
 
 
@@ -98,7 +100,7 @@ class Writer:
         self.modules: set[str] = set()
         self._places: dict[int, int] = {}
         self._classes: set[type] = set()
-        self._tensors: list[tuple[str, conditions.TensorSpec]] = []
+        self._tensors: list[tuple[str, conditions.TensorSpec, str]] = []
         self._any_strides: Mapping[str, torch.Tensor] = {}
         self._in_model = False
 
@@ -124,7 +126,8 @@ class Writer:
         """`assumed` gives the values that are compared only once."""
         for expression, expected, always in assumptions:
             if always:
-                self.lines.require(f"fingerprint({expression}) == {expected!r}")
+                about = ("value", expression, "")
+                self.lines.require(f"fingerprint({expression}) == {expected!r}", False, about)
         return self.lines.code([expression for expression, _, always in assumptions if not always])
 
     def constant(self, value: object) -> str:
@@ -137,12 +140,21 @@ class Writer:
         name = self.constant(check)
         return f"{name}.quick({arguments}) or {name}({arguments})"
 
+    def _require(self, condition: str, value: Value, is_steady: bool = False) -> None:
+        example, source = (value.arguments.get(name) for name in ("example_value", "source"))
+        if value.variable:
+            about = ("value", str(source), causes.brief(example))
+            self.lines.require(condition, is_steady, about, value.variable)
+        else:
+            self.lines.require(condition, False, _ABOUT_MODES)
+
     def _group(self, values: list[Value]) -> None:
         for value in values:
             self._visit(value, self.recording.root)
         if self._tensors:
-            variables, specs = zip(*self._tensors)
-            self.lines.require(self._quickly(conditions.Tensors(specs), ", ".join(variables)))
+            variables, specs, paths = zip(*self._tensors)
+            condition = self._quickly(conditions.Tensors(specs), ", ".join(variables))
+            self.lines.require(condition, False, ("tensors", paths, specs), *variables)
             self._tensors = []
 
     def _visit(self, value: Value, parent: Value) -> None:
@@ -163,10 +175,10 @@ class Writer:
             value.steady = True
             self.lines.add_root(value.variable)
         if value.arguments["guard_manager_enum"].name == "DICT_GUARD_MANAGER":
-            self._same(f"type({value.variable})", type(example), value.steady)
+            self._same(f"type({value.variable})", type(example), value, value.steady)
             if not self._by_key(value):
                 is_steady = value.steady and steady.is_container(example)
-                self.lines.require(f"len({value.variable}) == {len(example)}", is_steady)
+                self._require(f"len({value.variable}) == {len(example)}", value, is_steady)
         if value.accessor == "code_manager":
             self._same_globals(parent)
         self._leaves(value)
@@ -211,7 +223,7 @@ class Writer:
             if type(holder).__getitem__ is not dict.__getitem__:
                 form = "dict.__getitem__({0}, {1})"
             if hasattr(holder, "__missing__"):
-                self.lines.require(f"dict.__contains__({parent.variable}, {self.constant(key)})")
+                self._require(f"dict.__contains__({parent.variable}, {self.constant(key)})", parent)
         if type(key) is str and key == COMPILED_CALL:
             form = f"ungated({form})"
         if value.accessor == "getattr_manager" and str(key).isidentifier():
@@ -229,15 +241,20 @@ class Writer:
         scope = getattr(holder.arguments.get("example_value"), "__globals__", {})
         if module := identity.module_of(scope):
             is_same = f"{holder.variable}.__globals__ is {self.module(module)}.__dict__"
-            self.lines.require(is_same, holder.steady)
+            self._require(is_same, holder, holder.steady)
 
-    def _same(self, expression: str, expected: object, is_steady: bool = False) -> None:
+    def _same(self, expression: str, expected: object, value: Value | str, is_steady: bool) -> None:
+        """`value` is the one that it is about, or else the name of a method."""
         if id(expected) not in self._places:
             self._places[id(expected)] = len(self.fingerprints)
             self.objects.append(expected)
             self.fingerprints.append(identity.fingerprint(expected))
         place = self._places[id(expected)]
-        self.lines.require(f"{expression} is K[{place}] or bind({place}, {expression})", is_steady)
+        condition = f"{expression} is K[{place}] or bind({place}, {expression})"
+        if isinstance(value, str):
+            self.lines.require(condition, is_steady, ("value", value, ""))
+        else:
+            self._require(condition, value, is_steady)
         if isinstance(expected, type) and expected not in self._classes:
             self._classes.add(expected)
             self._same_methods(f"K[{place}]", expected)
@@ -253,7 +270,8 @@ class Writer:
                     method = form.format(expression, name)
                     if self._in_model:
                         self.lines.watch(expression, method)
-                    self._same(f"{method}.__code__", function.__code__, self._in_model)
+                    named = f"{kind.__qualname__}.{name}"
+                    self._same(f"{method}.__code__", function.__code__, named, self._in_model)
             seen.update(vars(base))
 
     def _leaves(self, value: Value) -> None:
@@ -262,7 +280,14 @@ class Writer:
                 name, value.arguments.get("example_value")
             )
             if condition := self._leaf(value, name, args):
-                self.lines.require(condition, is_steady)
+                source = str(value.arguments.get("source"))
+                if "_contains_" in name:
+                    key = args[1] if type(args[1]) in (str, int) else "a key"
+                    self.lines.require(condition, is_steady, ("key", source, (bool(args[0]), key)))
+                elif name == "add_global_state_guard":
+                    self.lines.require(condition, False, ("state", "", args[0].__getstate__()))
+                else:
+                    self._require(condition, value, is_steady)
 
     def _leaf(self, value: Value, name: str, args: tuple[Any, ...]) -> str | None:
         variable, first = value.variable, args[0]
@@ -274,9 +299,9 @@ class Writer:
         match name.removeprefix("add_").removesuffix("_guard"):
             case "type_match":
                 is_tensor = issubclass(_at(first), torch.Tensor)
-                self._same(f"type({variable})", _at(first), value.steady and not is_tensor)
+                self._same(f"type({variable})", _at(first), value, value.steady and not is_tensor)
             case "id_match":
-                self._same(variable, _at(first), value.steady)
+                self._same(variable, _at(first), value, value.steady)
             case "equals_match" if type(first) in (int, str):
                 return f"type({variable}) is {type(first).__name__} and {variable} == {first!r}"
             case "equals_match":
@@ -315,13 +340,13 @@ class Writer:
     ) -> None:
         # A later flag lets the tensor be on any rank's GPU. Asking for the traced one is stricter.
         (kind, keys), variable = rest[3:5], value.variable
-        self._same(f"type({variable})", kind, value.steady)
+        self._same(f"type({variable})", kind, value, value.steady)
         if any(tensor is other for other in self._any_strides.values()):
             strides = [None] * len(strides)
         facts = (str(tensor.dtype), str(tensor.device), tensor.requires_grad)
         spec = (*facts, conditions.dispatch_keys(keys), tuple(sizes), tuple(strides))
-        if all(variable != known for known, _ in self._tensors):
-            self._tensors.append((variable, spec))
+        if all(variable != known for known, *_ in self._tensors):
+            self._tensors.append((variable, spec, str(value.arguments.get("source"))))
 
     def _expression(self, expression: str) -> None:
         code = compile(expression, "", "eval")
@@ -341,10 +366,14 @@ class Writer:
         if name == "object_aliasing":
             # A value without a variable is Dynamo's own.
             if all(variables):
-                self.lines.require(" is ".join(variables), all(value.steady for value in values))
+                is_steady = all(value.steady for value in values)
+                same = " is ".join(str(value.arguments.get("source")) for value in values)
+                self.lines.require(" is ".join(variables), is_steady, ("condition", same, None))
         elif name == "no_tensor_aliasing":
             distinct = ", ".join(f"id({variable})" for variable in set(variables))
-            self.lines.require(f"len({{{distinct}}}) == {len(set(variables))}")
+            self.lines.require(
+                f"len({{{distinct}}}) == {len(set(variables))}", False, _ABOUT_ALIASES
+            )
         else:
             raise UnsupportedError(f"a {name.replace('_', ' ')} guard cannot be saved")
 

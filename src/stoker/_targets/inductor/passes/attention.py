@@ -71,11 +71,19 @@ def lower_attention(draft: Draft, platform: str, in_model: bool) -> None:
         result = draft.call_as(call.example.float(), kernels.ATTEND, *operands, **facts)
         return rounding.cast(draft, result, names.enum_name(q.dtype))
 
+    draft.rewrite(_size_of_a_view)
     draft.rewrite(rule)
 
 
 # The query, the keys, the values, the mask and the kernel's other arguments.
 _Found = tuple[Value, Value, Value, Value | None, dict[str, Any]]
+
+
+def _size_of_a_view(call: Value) -> Value | None:
+    """Asking the scores for a size that they were given would keep them alive."""
+    is_asked = call.op == "aten.sym_size.int" and call.args[0].op in _VIEWS
+    size = call.args[0].args[1][call.args[1]] if is_asked else None
+    return size if isinstance(size, Value) and size.example == call.example else None
 
 
 def _fused(draft: Draft, call: Value) -> _Found | None:
