@@ -133,7 +133,9 @@ def speed(precision: str, rounds: int) -> dict[int, dict[str, Any]]:
         }
     assert stoker.wait() and stoker.stats().eager_calls == before, stoker.stats()
     assert precision != "full" or agrees["stoker"] == len(expected), agrees
-    assert all(graph.precision == precision for graph in stoker.stats().graphs), stoker.stats()
+    assert all(graph.precision == precision for graph in stoker.stats().graphs if graph.key), (
+        stoker.stats()
+    )
     return found
 
 

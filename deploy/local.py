@@ -25,7 +25,7 @@ TOOLS = Path(__file__).parents[1] / ".venv/tools/bin"
 
 
 def tool(name: str) -> str | None:
-    return shutil.which(name) or shutil.which(name, path=TOOLS)
+    return shutil.which(name) or shutil.which(name, path=f"{TOOLS}:/usr/sbin")
 
 
 def free_ports(count: int) -> list[int]:

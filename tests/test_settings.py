@@ -1,7 +1,11 @@
+import functools
+import re
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import cli
 
 import stoker
 from stoker import _settings, _units
@@ -43,7 +47,7 @@ def test_options_beat_the_environment(monkeypatch):
 
 @given(
     st.integers(1, 10**6),
-    st.sampled_from([("", 1), ("B", 1), (" kB", 10**3), ("M", 10**6), (" GiB", 2**30)]),
+    st.sampled_from([("B", 1), (" kB", 10**3), ("M", 10**6), (" GiB", 2**30)]),
 )
 def test_sizes(number, unit):
     assert _units.parse_size("size", f"{number}{unit[0]}") == number * unit[1]
@@ -77,3 +81,87 @@ def test_options_beat_the_precision_in_the_environment(monkeypatch):
 def test_a_bad_precision_or_tolerance_is_refused(options, words):
     with pytest.raises(stoker.StokerError, match=words):
         _settings.read(options)
+
+
+@pytest.mark.parametrize(
+    ("typed", "url"),
+    [
+        ("builder", "http://builder:7311"),
+        ("builder/stoker/", "http://builder:7311/stoker"),
+        ("[::1]", "http://[::1]:7311"),
+        ("httpd.example:81", "http://httpd.example:81"),
+        ('"HTTPS://builder/"\r', "https://builder"),
+        ("http://builder", "http://builder"),
+    ],
+)
+def test_a_server_as_people_type_it(monkeypatch, typed, url):
+    monkeypatch.setenv("STOKER_SERVER", typed)
+    assert _settings.read().server == url
+
+
+@pytest.mark.parametrize(
+    "typed", ["http:/a", "http//a:1", "https:a", "http;//a", "htp://a", "://a", "http://http://a"]
+)
+def test_a_mangled_scheme_is_refused(monkeypatch, typed):
+    monkeypatch.setenv("STOKER_SERVER", typed)
+    with pytest.raises(stoker.StokerError, match="give a URL such as"):
+        _settings.read()
+
+
+def test_a_small_size_needs_its_unit(monkeypatch):
+    monkeypatch.setenv("STOKER_MAX_SIZE", "10")
+    with pytest.raises(stoker.StokerError, match="no unit; write 10GB"):
+        _settings.read()
+    monkeypatch.setenv("STOKER_MAX_SIZE", "5000000000")
+    assert _settings.read().max_size == 5 * 10**9
+
+
+def test_paths_take_a_tilde_and_stay_where_they_were_first_read(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("STOKER_CA_FILE", "~/ca.pem")
+    monkeypatch.setenv("STOKER_HOME", "a relative home")
+    for folder in (tmp_path, tmp_path.parent):
+        monkeypatch.chdir(folder)
+        found = _settings.read()
+        assert (found.home, found.ca_file) == (tmp_path / "a relative home", f"{tmp_path}/ca.pem")
+
+
+@pytest.mark.parametrize(
+    ("words", "env"),
+    [
+        (["status"], {"STOKER_PUBLIC_KEY": "~/gone"}),
+        (["status"], {"STOKER_PREDICT": "~/gone.toml"}),
+        (["doctor"], {"STOKER_CA_FILE": "~/gone", "STOKER_SERVER": "https://127.0.0.1:1"}),
+        *(
+            (["serve", "--port=0", f"--{f}=~/gone"], {})
+            for f in ("token-file", "tls-cert", "signing-key")
+        ),
+        (["store", "list", "--store=~/gone"], {}),
+        (["store", "import", "~/gone"], {}),
+        (["show", "~/gone"], {}),
+        (["run", "~/gone"], {}),
+    ],
+)
+def test_a_missing_file_is_called_missing(words, env):
+    done = cli(*words, **env, HOME="/h", COLUMNS=200)
+    assert done.returncode and re.search(r"/h/gone\S* is missing", done.stdout + done.stderr)
+
+
+@pytest.mark.parametrize("by_option", [False, True])
+def test_the_policy_off_works_whatever_else_is_set(monkeypatch, by_option):
+    for name in (
+        "SERVER",
+        "MAX_SIZE",
+        "PUBLIC_KEY",
+        "TARGET",
+        "LOG",
+        "PREDICT",
+        "STRICT",
+        "POLICY",
+    ):
+        monkeypatch.setenv(f"STOKER_{name}", "http:/ what")
+    monkeypatch.setenv("STOKER_POLICY", "sync" if by_option else " OFF")
+    options = {"precision": "int3", **({"policy": "off"} if by_option else {})}
+    for compile in (stoker.compile, functools.partial(torch.compile, backend="stoker")):
+        assert compile(torch.neg, options=options)(torch.ones(1)) == -1
+    assert stoker.stats().eager_calls == 2 and not stoker.stats().failures

@@ -1,7 +1,7 @@
 """Finding the user's own line among the frames of libraries."""
 
+import inspect
 import os
-import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ Frame = tuple[str, int | None]
 
 def here() -> str:
     """The user's `file:line` that has led to this call."""
-    frames = traceback.walk_stack(sys._getframe())
+    frames = traceback.walk_stack(inspect.currentframe())
     return users((frame.f_code.co_filename, line) for frame, line in frames)
 
 

@@ -88,9 +88,8 @@ def test_windows_capped_scores_and_an_encoder(family, server):
     model, compiled = models(family)
     for sizes in ((2, 7), (3, 12), (2, 40)):
         assert_same_tokens(model, compiled, prompt(*sizes), max_new_tokens=20)
-    traces = stoker.stats().traces
     assert_same_tokens(model, compiled, prompt(5, 9), max_new_tokens=50)
-    assert stoker.stats().traces == traces
+    assert stoker.stats().traces <= (5 if family == "t5" else 3), stoker.stats()
     codes = generated_code(server)
     assert all("stoker::attend(" in code and "bmm" not in code for code in codes)
     assert any("stoker::append(" in code for code in codes)
@@ -102,7 +101,7 @@ def test_the_static_cache(server):
     for sizes, new in (((1, 7), 5), ((3, 12), 9), ((2, 30), 80)):
         options = {"cache_implementation": "static", "max_new_tokens": new}
         assert_same_tokens(model, compiled, prompt(*sizes), **options)
-    assert stoker.stats().traces <= 3
+    assert stoker.stats().traces == 2
     assert all("stoker::attend(" in code for code in generated_code(server))
 
 

@@ -3,13 +3,16 @@
 import asyncio
 import json
 import signal
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import pytest
+import redis
 import torch
 from msgspec.structs import replace
 from support import (
@@ -28,7 +31,8 @@ from support import (
 
 import stoker
 from benchmarks.chaos import stampede
-from deploy.local import Cluster
+from deploy.local import Cluster, free_ports, tool
+from stoker._client import http
 from stoker._store import bucket, open_store
 
 X = torch.linspace(-1, 1, 12)
@@ -183,3 +187,93 @@ def test_the_newcomers_script(programs, monkeypatch):
         finally:
             script.terminate()
     assert script.returncode == 0
+
+
+def test_submitting_registers_no_new_worker(cluster):
+    with redis.Redis.from_url(cluster.broker) as valkey:
+        known = set(valkey.zrange("stoker:queue:__heartbeats__", 0, -1))
+        for factor in (50, 51):
+            assert build(cluster.a, scaling(factor))["state"] == "done"
+        assert set(valkey.zrange("stoker:queue:__heartbeats__", 0, -1)) - known <= {b"servers"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--cluster-enabled", "yes"), "cluster mode"),
+        (("--rename-command", "KEYS", ""), "refuses KEYS"),
+        (("--user", "default", "on", "nopass", "~*", "+@all", "-keys"), "refuses KEYS"),
+    ],
+)
+def test_a_broker_that_cannot_serve_is_refused_at_the_start(programs, tmp_path, flags, cause):
+    programs("valkey-server")
+    port, bus = map(str, free_ports(2))
+    command = [tool("valkey-server"), "--port", port, "--cluster-port", bus, "--bind", "127.0.0.1"]
+    with subprocess.Popen([*command, *flags], cwd=tmp_path, stdout=subprocess.PIPE) as valkey:
+        try:
+            assert any(b"Ready to accept" in line for line in valkey.stdout)
+            done = cli(
+                "serve", "--port", 0, "--store", tmp_path, "--broker", f"redis://127.0.0.1:{port}"
+            )
+        finally:
+            valkey.kill()
+    assert (done.returncode, cause in done.stderr) == (2, True), done.stderr
+
+
+@pytest.fixture
+def gateway(cluster, joined, programs, tmp_path, monkeypatch):
+    """nginx in front of the bucket, which refuses the methods that it is given."""
+    programs("nginx")
+    started = []
+
+    def start(refused):
+        [port] = free_ports(1)
+        paths = "".join(
+            f"{kind}_temp_path t;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        )
+        (tmp_path / "nginx.conf").write_text(
+            "daemon off; master_process off; pid nginx.pid; events {}"
+            f"http {{ access_log off; {paths} server {{ listen 127.0.0.1:{port}; location / {{"
+            f" if ($request_method ~ {refused}) {{ return 403; }} proxy_set_header Host $http_host;"
+            f" proxy_pass {cluster.aws['AWS_ENDPOINT_URL']}; }} }} }}"
+        )
+        started.append(
+            subprocess.Popen([tool("nginx"), "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"])
+        )
+        until((tmp_path / "nginx.pid").exists)
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{port}")
+
+    yield start
+    for process in started:
+        process.terminate(), process.wait()
+
+
+def test_the_cap_is_kept_without_bulk_deletes(gateway, monkeypatch):
+    gateway("POST")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    store = open_store("s3://stoker/single", 25_000)
+    for number in range(4):
+        stored_variant(store, bytes([number]) * 10_000)
+    assert 10_000 < store.size() <= 25_000
+    monkeypatch.setenv("AWS_ALLOW_HTTP", "false")
+    with pytest.raises(stoker.StokerError, match="AWS_ALLOW_HTTP"):
+        open_store("s3://stoker/single", 25_000)
+
+
+def test_a_delete_that_is_refused_is_reported(gateway, warnings_given):
+    gateway("POST|DELETE")
+    store = open_store("s3://stoker/kept", 25_000)
+    for number in range(4):
+        stored_variant(store, bytes([number]) * 10_000)
+    [warning] = warnings_given()
+    assert "over its cap" in warning and "s3:DeleteObject" in warning and store.size() > 40_000
+    done = cli("store", "collect", "--max-size", "25kB", "--store", "s3://stoker/kept")
+    assert (done.returncode, done.stdout, "s3:DeleteObject" in done.stderr) == (1, "", True)
+
+
+@pytest.mark.slow
+def test_a_silent_bucket_fails_before_the_client_gives_up(joined, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor() as pool:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        asked = pool.submit(open_store("s3://stoker/x", 10**9).variants, "0" * 64)
+        assert isinstance(asked.exception(http.TIMEOUT), stoker.StokerError)

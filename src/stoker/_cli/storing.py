@@ -126,7 +126,7 @@ def import_variants(
 def _open(place: str | None, may_be_new: bool = False) -> Store:
     if place and "://" not in place and not may_be_new and not typed(place).is_dir():
         state = "is not a folder" if typed(place).exists() else "is missing"
-        raise SettingError(f"the store {place} {state}")
+        raise SettingError(f"the store {typed(place)} {state}")
     settings = _settings.read()
     return open_store(place or settings.home, settings.max_size)
 

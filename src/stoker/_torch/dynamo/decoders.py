@@ -51,12 +51,18 @@ def at_any_size(tensors: Sequence[torch.Tensor], axis: Axis) -> Iterator[None]:
     """The batch and every length vary, down to 1. A step's one new token stays one."""
     before, lengths = [dict(vars(tensor)) for tensor in tensors], set[int]()
     for tensor in tensors:
+        if tensor._base is not None and not tensor.requires_grad:
+            # The guards would ask for a view of such a base, and a cache that has grown is none.
+            with contextlib.suppress(RuntimeError):
+                torch._C._swap_tensor_impl(tensor, tensor.detach())
         varying = {dim for dim, size in enumerate(tensor.shape) if size > 1}
         if axis and _is_cache(tensor, axis):
             varying = {axis[1]}
             lengths.add(tensor.shape[axis[1]])
         elif tensor.is_floating_point() and tensor.dim() == 3:
             varying.discard(2)
+        elif tensor.dim() == 4:
+            lengths.add(tensor.shape[3])
         for dim in range(tensor.dim()):
             if dim in varying or (dim == 0 and tensor.dim() > 1):
                 torch._dynamo.maybe_mark_dynamic(tensor, dim)

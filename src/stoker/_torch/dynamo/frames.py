@@ -61,7 +61,7 @@ def origin(module: torch.fx.GraphModule) -> str | None:
     compile_id = CompileContext.current_compile_id()
     if compile_id and compile_id.frame_compile_id:
         failures = guard_failures.get(InstructionTranslator.current_tx().f_code) or ()
-        if latest := [failure.reason for failure in failures][-1:]:
+        if latest := [str(getattr(failure, "reason", failure)) for failure in failures][-1:]:
             guard = re.sub(r"^\d+/\d+: |\s+#.*", "", latest[0].partition("\n")[0])
             said.append(f"it was traced again, because this no longer held: {guard:.200}")
     return "; ".join(said) or None
