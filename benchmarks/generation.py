@@ -79,12 +79,12 @@ def ready(model: Any, precision: str, prompts: list[torch.Tensor], **options: An
     return ours
 
 
-def _bytes_a_second() -> float:
-    """The best of several ways to read 512 MB, on torch's threads."""
-    memory, read = torch.ones(128 << 20), limits()["read_memory"]
+def _bytes_a_second(memory: torch.Tensor) -> float:
+    """The best of several ways to read it, on torch's threads."""
+    read = limits()["read_memory"]
     read.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_int)
     ways = (lambda n=n: read(memory.data_ptr(), len(memory), n) for n in (1, 2, 4, 8))
-    return memory.nbytes / min(min(timeit.repeat(way, number=1, repeat=5)) for way in ways)
+    return memory.nbytes / min(timeit.timeit(way, number=1) for way in ways)
 
 
 def _step_bytes(model: Any, precision: str, length: int) -> float:
@@ -109,9 +109,11 @@ def speed(precision: str, rounds: int) -> dict[int, dict[str, Any]]:
     runs = [(name, str(length)) for name in contenders for length in PROMPTS]
     runs += [("stoker", "batch"), *[("eager", short)] * (precision == "full")]
     contenders["eager"], found, before = eager, {}, stoker.stats().eager_calls
+    # Memory is timed between the runs, since its speed drifts as theirs does.
+    filler = torch.ones(128 << 20)
     for threads in (1, 2):
         torch.set_num_threads(threads)
-        rates, agrees = collections.defaultdict(list), {}
+        rates, agrees, speeds = collections.defaultdict(list), {}, []
         # The short runs are the noisier, and so are made more often.
         order = [run for run in runs for _ in range(rounds * (3 if run[1] == short else 1))]
         random.Random(0).shuffle(order)
@@ -124,7 +126,8 @@ def speed(precision: str, rounds: int) -> dict[int, dict[str, Any]]:
             rates[f"{name} prompt {case}"].append(prompt.numel() / (first - began))
             if case == short:
                 agrees[name] = [*map(int.__eq__, tokens, expected), False].index(False)
-        memory = _bytes_a_second()
+            speeds.append(_bytes_a_second(filler))
+        memory = statistics.median(speeds)
         found[threads] = {
             "rates": {n: (min(r), statistics.median(r), max(r)) for n, r in rates.items()},
             "limits": {n: memory / _step_bytes(model, precision, n) for n in PROMPTS},

@@ -26,11 +26,11 @@ def users(innermost_first: Iterable[Frame]) -> str:
 def spelled(file: str, line: int | None) -> str:
     """Short where that is unambiguous: from the working folder, or from the library's package."""
     if "-packages/" in file:
-        return f"{file.rpartition('-packages/')[2]}:{line}"
+        return f"{file.rpartition('-packages/')[2]}:{line or 0}"
     try:
-        return f"{file.removeprefix(os.getcwd() + os.sep)}:{line}"
+        return f"{file.removeprefix(os.getcwd() + os.sep)}:{line or 0}"
     except FileNotFoundError:
-        return f"{file}:{line}"
+        return f"{file}:{line or 0}"
 
 
 def at(where: str | None) -> str:

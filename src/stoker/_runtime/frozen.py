@@ -13,6 +13,7 @@ from stoker._fx.interpret import Uncompiled
 from stoker._graph import codec, model
 from stoker._graph.model import Block, Graph, Tensor
 from stoker._protocol import key
+from stoker._runtime import pages
 from stoker._runtime.ledger import Row
 from stoker._runtime.tasks import COMPUTE, Again, Task, runner
 from stoker._runtime.weights import Stamp, WeakWeights
@@ -96,14 +97,16 @@ class Frozen:
         old = self._prepared.pop(identity, None)
         held = [*weights, *(weight.untyped_storage() for weight in weights)]
         stamp, tensors, given = Stamp(weights), [], dict(zip(self.places, weights))
+        arena = pages.Arena(self.prepare.outputs)
         for output, spec in zip(self.prepare.body.outputs, self.prepare.outputs):
             places, block = model.cone(self.prepare.body, output)
             runner.give_way()
-            tensors.append(_made(block, [given[place] for place in places], spec))
+            tensors.append(_made(block, [given[place] for place in places], spec, arena))
             if not stamp.holds(weights):
                 # They may yet change back, and the stamp would then vouch for the wrong tensors.
                 return
         del old
+        pages.give_back()
         forget = partial(_forget, weakref.ref(self), identity)
         self._prepared[identity] = _Prepared(stamp, tensors, [weakref.ref(h, forget) for h in held])
 
@@ -113,14 +116,12 @@ def _forget(frozen: weakref.ref[Frozen], identity: Identity, _: object) -> None:
         alive._prepared.pop(identity, None)
 
 
-def _made(block: Block, weights: list[torch.Tensor], spec: Any) -> torch.Tensor:
+def _made(block: Block, weights: list[torch.Tensor], spec: Any, arena: pages.Arena) -> torch.Tensor:
     stamp = Stamp(weights)
     recipe = (key.digest(codec.pack((block, spec))), *map(id, weights), stamp.key)
     tensor = _shared.get(recipe)
     if tensor is None:
-        [tensor] = Uncompiled(block)(weights)
-        if tensor.stride() != spec.strides:
-            tensor = tensor.new_empty_strided(spec.sizes, spec.strides).copy_(tensor)
+        tensor = arena.copy_of(Uncompiled(block)(weights)[0], spec)
         if stamp.holds(weights):
             tensor = _shared.setdefault(recipe, tensor)
     return tensor

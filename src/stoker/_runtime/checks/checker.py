@@ -16,7 +16,7 @@ from typing import Any
 from stoker._fx import interpret
 from stoker._graph import expr, model
 from stoker._log import warn_once
-from stoker._runtime import ledger, openmp
+from stoker._runtime import ledger, openmp, pages
 from stoker._runtime.checks import errors, examples, trials, verdicts
 from stoker._runtime.checks.examples import Example
 from stoker._runtime.checks.verdicts import Slower, Verdict
@@ -162,6 +162,8 @@ class Checker:
         except (NotPrepared, RuntimeError, IndexError, ValueError):
             # The example's own call failed too, or the weights are not ready.
             return None
+        # This thread's temporaries lie in a heap of its own, which no call would use again.
+        pages.give_back()
         if not outcome.conclusive or not stamp.holds(weights):
             return None
         del held

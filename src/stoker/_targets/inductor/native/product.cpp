@@ -153,25 +153,26 @@ void scaled_rows(const Product& p, Range panels) {
       p.epilogue.finish(load(p.out + start + at, end - at), p.out, start, at, end - at);
 }
 
-// One row by kStreams packed panels, which lie `apart` panels from each other.
+// One row by P packed panels, which lie `apart` panels from each other.
+template <int P>
 void streams(const Product& p, int64_t panel, int64_t apart) {
   const int64_t size = apart * p.depth * kPanel;
   const float* w = p.w + panel * p.depth * kPanel;
-  Vec totals[2 * kStreams] = {};
+  Vec totals[2 * P] = {};
   for (int64_t first = 0; first < p.depth; first += kChunk) {
-    Vec sums[2 * kStreams] = {};
+    Vec sums[2 * P] = {};
     for (int64_t k = first; k < std::min(first + kChunk, p.depth); k++) {
       const Vec value = splat(p.x[k]);
 #pragma GCC unroll 16
-      for (int i = 0; i < 2 * kStreams; i++) {
+      for (int i = 0; i < 2 * P; i++) {
         if (i % 2 == 0) fetch_in_stream(w + i / 2 * size + k * kPanel);
         add_product(sums[i], value, load(w + i / 2 * size + k * kPanel + i % 2 * kLanes));
       }
     }
 #pragma GCC unroll 16
-    for (int i = 0; i < 2 * kStreams; i++) totals[i] += sums[i];
+    for (int i = 0; i < 2 * P; i++) totals[i] += sums[i];
   }
-  for (int i = 0; i < 2 * kStreams; i++)
+  for (int i = 0; i < 2 * P; i++)
     if (const int64_t column = (panel + i / 2 * apart) * kPanel + i % 2 * kLanes; column < p.n)
       p.epilogue.finish(totals[i], p.out, 0, column, p.n - column);
 }
@@ -182,11 +183,8 @@ void block(const Product& p, Range rows, Range panels, float* scratch) {
       return p.layout == kByOutput ? dots<BFloat>(p, panels) : scaled_rows<BFloat>(p, panels);
     return p.layout == kByOutput ? dots<float>(p, panels) : scaled_rows<float>(p, panels);
   }
-  if (p.m == 1 && p.is_ready() && !p.rows) {
-    const int64_t apart = (panels.end - panels.begin) / kStreams;
-    for (int64_t at = 0; at < apart; at++) streams(p, panels.begin + at, apart);
-    panels.begin += apart * kStreams;
-  }
+  if (p.m == 1 && p.is_ready() && !p.rows)
+    return in_streams<kStreams>(panels, [&]<int P>(int64_t panel, int64_t apart) { streams<P>(p, panel, apart); });
   const bool has_whole_pairs =
       p.layout == kPacked && p.format == kBfloat16 && p.groups() * kGroup == p.depth;
   for (int64_t panel = panels.begin; panel < panels.end; panel++) {

@@ -97,12 +97,10 @@ class Rounded {
   void block(Range rows, Range panels, float* scratch) const {
     const bool is_ready = p_.layout == kPacked && !kPrepares;
     if constexpr (!kPrepares)
-      if (p_.m == 1 && is_ready) {
-        const int64_t apart = (panels.end - panels.begin) / kStreams;
-        for (int64_t panel = panels.begin; panel < panels.begin + apart; panel++)
-          tile<1, kStreams>(1, 0, panel, p_.w + panel * size_, {}, apart);
-        panels.begin += apart * kStreams;
-      }
+      if (p_.m == 1 && is_ready)
+        return in_streams<kStreams>(panels, [&]<int P>(int64_t panel, int64_t apart) {
+          tile<1, P>(1, 0, panel, p_.w + panel * size_, {(const char*)p_.w, 0}, apart);
+        });
     for (int64_t panel = panels.begin; panel < panels.end; panel++) {
       const float* w = is_ready ? p_.w + panel * size_ : scratch;
       if constexpr (kPrepares) {

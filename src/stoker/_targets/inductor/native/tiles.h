@@ -29,6 +29,14 @@ struct Ahead {
   for (int line = 0; line < kLines; line++) __builtin_prefetch(at + 160 + 16 * line);
 }
 
+// Calls task<P>(panel, apart) for P panels at a time. What is left over takes fewer streams.
+template <int P, typename Task>
+void in_streams(Range panels, const Task& task) {
+  const int64_t apart = (panels.end - panels.begin) / P;
+  for (int64_t at = 0; at < apart; at++) task.template operator()<P>(panels.begin + at, apart);
+  if constexpr (P > 1) in_streams<P / 2>({panels.begin + apart * P, panels.end}, task);
+}
+
 // A block of rows meets every panel of its share.
 struct Blocks {
   int threads;

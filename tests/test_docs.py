@@ -1,0 +1,59 @@
+"""The manual's examples run, its links lead somewhere, and its messages are the real ones."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+QUICK = ("README", "quickstart", "predict", "troubleshooting")
+# A page whose examples compile has to end with native code that ran, or that is ready to.
+ENDING = """
+if "stoker" in globals():
+    stoker.wait(600)
+    seen = stoker.stats()
+    assert not seen.failures and all(g.state == "native" for g in seen.graphs if g.key), seen
+    print("graphs:", sum(bool(graph.key) for graph in seen.graphs))
+"""
+
+
+def examples(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem not in QUICK))
+        for page in filter(examples, PAGES)
+    ],
+)
+def test_the_examples_run_in_order(page, tmp_path):
+    (script := tmp_path / "example.py").write_text(examples(page) + ENDING)
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    if re.search(r"stoker\.(compile|export)\(", examples(page)):
+        assert int(done.stdout.split()[-1])
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page, text in PAGES.items():
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            target = (page.parent / file).resolve() if file else page
+            assert target.exists(), (page, file)
+            headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            assert not anchor or anchor in anchors, (page, file, anchor)
+
+
+def test_each_quoted_message_is_in_the_source():
+    trees = (ast.parse(path.read_text()) for path in ROOT.glob("src/stoker/**/*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    phrases = {node.value.strip() for node in nodes if isinstance(node.value, str)}
+    for message in re.findall(r"^> (.*)", PAGES[ROOT / "docs/troubleshooting.md"], re.MULTILINE):
+        shared = (min(p, message, key=len) for p in phrases if p in message or message in p)
+        assert max(map(len, shared)) >= min(len(message) / 3, 20), message
