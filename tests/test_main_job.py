@@ -56,7 +56,12 @@ def test_a_repeated_call_is_not_traced_sent_or_built_again():
     after = stoker.stats()
     assert (after.traces, after.builds, after.native_calls, after.eager_calls) == (1, 1, 3, 1)
     assert after.bytes_sent == before.bytes_sent > 0
-    assert str(after).splitlines()[-1].split() == [after.graphs[0].key[:12], "wave", "native"]
+    assert str(after).splitlines()[-1].split()[:4] == [
+        after.graphs[0].key[:12],
+        "wave",
+        "native",
+        "4",
+    ]
 
 
 def test_symbolic_shapes_across_a_graph_break():

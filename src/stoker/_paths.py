@@ -46,7 +46,7 @@ def _from_here(path: Path) -> Path:
 
 def why_unreadable(error: OSError) -> str:
     missing = isinstance(error, FileNotFoundError)
-    return "is missing" if missing else f"cannot be read: {error.strerror}"
+    return "is missing, so it cannot be read" if missing else f"cannot be read: {error.strerror}"
 
 
 def read_typed(path: Path, what: str) -> str:

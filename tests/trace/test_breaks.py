@@ -95,7 +95,7 @@ def test_a_small_module_that_breaks_stays_eager_and_says_so():
     net, x = nn.Sequential(Block(), Choice()), torch.randn(2, 4)
     torch.testing.assert_close(stoker.compile(net, options=SYNC)(x), net(x))
     assert (stoker.stats().native_calls, stoker.stats().eager_calls) == (1, 1)
-    assert "Choice: it has a graph break" in reasons() and stoker.wait(0)
+    assert "Choice: a branch on a tensor's value at" in reasons() and stoker.wait(0)
 
 
 @torch.no_grad()

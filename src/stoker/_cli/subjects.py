@@ -33,10 +33,11 @@ class Subject:
 
 
 def find(name: str, settings: Settings) -> Subject:
-    if typed(name).is_file() or re.search("[./~]", name):
-        return _bundle(typed(name))
+    if (path := typed(name)).is_file():
+        return _bundle(path)
     if not re.fullmatch("[0-9a-f]{1,64}", name := name.strip().lower()):
-        raise SettingError(f"{name!r:.80} is neither a bundle's file nor the start of a key")
+        state = "is a folder" if path.is_dir() else "is missing"
+        raise SettingError(f"{path} {state}, so it is neither a bundle nor the start of a key")
     keys = Store(settings.home, settings.max_size).known_keys(name)
     if len(keys) > 1:
         listed = ", ".join(each[:12] for each in keys[:8])

@@ -11,7 +11,7 @@ _OUTSIDE = "move it out of the compiled code"
 _KINDS = (
     (r"builtin operator `?(\w+)", "`{}`", _OUTSIDE),
     (
-        r"Data.dependent (?:branching|jump)|generic_jump",
+        r"Data.dependent (?:branching|jump)|generic_jump|guard on data.dependent",
         "a branch on a tensor's value",
         "write it with torch.where or torch.cond",
     ),
