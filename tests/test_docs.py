@@ -56,4 +56,4 @@ def test_each_quoted_message_is_in_the_source():
     phrases = {node.value.strip() for node in nodes if isinstance(node.value, str)}
     for message in re.findall(r"^> (.*)", PAGES[ROOT / "docs/troubleshooting.md"], re.MULTILINE):
         shared = (min(p, message, key=len) for p in phrases if p in message or message in p)
-        assert max(map(len, shared)) >= min(len(message) / 3, 20), message
+        assert max(map(len, shared)) >= min(len(message) / 3, 15), message

@@ -110,7 +110,7 @@ def test_a_mangled_scheme_is_refused(monkeypatch, typed):
 
 def test_a_small_size_needs_its_unit(monkeypatch):
     monkeypatch.setenv("STOKER_MAX_SIZE", "10")
-    with pytest.raises(stoker.StokerError, match="no unit; write 10GB"):
+    with pytest.raises(stoker.StokerError, match="give its unit, as in 10GB"):
         _settings.read()
     monkeypatch.setenv("STOKER_MAX_SIZE", "5000000000")
     assert _settings.read().max_size == 5 * 10**9

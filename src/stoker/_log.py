@@ -11,6 +11,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 log = logging.getLogger("stoker")
+# Or Python's handler of last resort would print each warning a second time.
+log.addHandler(logging.NullHandler())
 _warned: set[str] = set()
 _to_raise: list[Warning] = []
 counts: Counter[str] = Counter()
@@ -45,8 +47,7 @@ def warn_once(cause: str, message: str, where: str | None = None) -> None:
         _to_raise.append(StokerWarning(text))
     elif action == "ignore" or not log.isEnabledFor(logging.WARNING):
         return
-    if log.hasHandlers() or action == "error":
-        log.warning("%s", text)
+    log.warning("%s", text)
     if action != "error" and not _logs_to_the_screen():
         warnings.warn_explicit(text, StokerWarning, file, int(line), module="stoker")
 
@@ -70,14 +71,17 @@ def _action(text: str, line: int) -> str:
 
 
 def _logs_to_the_screen() -> bool:
-    handlers = [*log.handlers, *logging.root.handlers * log.propagate]
-    return any(getattr(handler, "stream", None) is sys.stderr for handler in handlers)
+    return any(getattr(handler, "stream", None) is sys.stderr for handler in _handlers())
+
+
+def _handlers() -> list[logging.Handler]:
+    every = (*log.handlers, *logging.root.handlers * log.propagate)
+    return [handler for handler in every if type(handler) is not logging.NullHandler]
 
 
 def set_level(level: str) -> None:
     log.setLevel(level.upper())
-    # Python's handler of last resort drops everything below a warning.
-    if log.level < logging.WARNING and not log.hasHandlers():
+    if log.level < logging.WARNING and not _handlers():
         log.addHandler(logging.StreamHandler())
 
 

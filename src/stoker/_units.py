@@ -15,9 +15,7 @@ def parse_size(name: str, text: str) -> int:
         scale = (1024 if binary else 1000) ** " kmgt".index(unit or " ")
         size = int(float(number) * scale)
         if 0 < size < _LEAST_BARE and text.strip()[-1].isdigit():
-            raise SettingError(
-                f"{name} is {text!r}, which has no unit; write {number}GB or {number}MB"
-            )
+            raise SettingError(f"{name} is {text!r}, so give its unit, as in {number}GB")
         if size:
             return size
     raise SettingError(f"{name} is {text!r}; give a size such as 500MB, 10GB or 2GiB")
