@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import platformdirs
 
 from stoker import _log
+from stoker._choices import choice, switch
 from stoker._errors import SettingError
 from stoker._paths import fixed
 from stoker._protocol import options as build_options
@@ -20,10 +21,6 @@ from stoker._units import parse_size
 
 POLICIES = ("async", "sync", "offline", "off")
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
-_SWITCHES = {
-    **dict.fromkeys(("1", "true", "yes", "on"), True),
-    **dict.fromkeys(("0", "false", "no", "off"), False),
-}
 _REPLAYING = ("reduce-overhead", "max-autotune")
 _RUNTIME_OPTIONS = ("policy", "strict", "verify", "target", "tolerance")
 TOLERANCE = 0.1
@@ -124,14 +121,14 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
         variable = f"STOKER_{name.upper()}"
         return variable, _env(variable) or default
 
-    policy = _choice(*pick("policy", "async"), POLICIES)
+    policy = choice(*pick("policy", "async"), POLICIES)
     if (_env("STOKER_POLICY") or "").lower() == "off":
         policy = "off"
     strict, (verify_name, verify) = switch(*pick("strict", False)), pick("verify", None)
     target_chosen = "target" in given or bool(_env("STOKER_TARGET"))
-    target = _choice(*pick("target", "inductor"), build_options.TARGETS)
+    target = choice(*pick("target", "inductor"), build_options.TARGETS)
     if level := _env("STOKER_LOG"):
-        _log.set_level(_choice("STOKER_LOG", level, _LOG_LEVELS))
+        _log.set_level(choice("STOKER_LOG", level, _LOG_LEVELS))
     public_key = _env("STOKER_PUBLIC_KEY")
     if build_options.refuses_freeze(given):
         given.setdefault("precision", "full")
@@ -164,7 +161,7 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
 
 def platforms(name: str, given: str | Iterable[str]) -> tuple[str, ...]:
     levels = given.replace(",", " ").split() if isinstance(given, str) else given
-    return tuple(_choice(name, level, PLATFORMS) for level in levels)
+    return tuple(choice(name, level, PLATFORMS) for level in levels)
 
 
 def listed(given: Iterable[str]) -> list[str]:
@@ -187,16 +184,6 @@ def _env(name: str) -> str | None:
     """Without the quotes that `docker --env-file` leaves around a value."""
     value = os.environ.get(name, "").strip()
     return re.sub(r"""(?s)^(["'])(.*)\1$""", r"\2", value).strip() or None
-
-
-def _choice(name: str, value: object, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value.lower() not in choices:
-        raise SettingError(f"{name} is {value!r}; the choices are {', '.join(choices)}")
-    return value.lower()
-
-
-def switch(name: str, value: object) -> bool:
-    return _SWITCHES[_choice(name, str(value), _SWITCHES)]
 
 
 def _tolerance(value: object) -> float:

@@ -9,8 +9,8 @@ from datetime import timedelta
 from obstore.exceptions import BaseError, NotFoundError
 from obstore.store import S3Store
 
+from stoker._choices import switch
 from stoker._errors import SettingError, UnreachableError, describe
-from stoker._settings import switch
 from stoker._store.files import File
 
 # S3 keeps no time of last use, so a file that is read after this long is written again.
