@@ -10,6 +10,7 @@ from torch import fx
 import stoker
 from stoker import _settings
 from stoker._capture.backend import dispatcher
+from stoker._runtime.ledger import Label
 
 
 def joined(modules: Sequence[fx.GraphModule]) -> fx.GraphModule:
@@ -53,7 +54,7 @@ class Native:
 
     def _dispatcher(self, policy: str) -> Callable[..., Any]:
         settings = _settings.read({"policy": policy, **self.options})
-        return dispatcher(f"{self.name} {policy}", self.module, self.weights, settings)
+        return dispatcher(Label(f"{self.name} {policy}"), self.module, self.weights, settings)
 
     def __call__(self, inputs: Sequence[Sequence[Any]], build: bool = True) -> list[list[Any]]:
         """Without `build`, sizes that need another variant raise NotNative."""
