@@ -53,7 +53,9 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_each_quoted_message_is_in_the_source():
     trees = (ast.parse(path.read_text()) for path in ROOT.glob("src/stoker/**/*.py"))
     nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    phrases = {node.value.strip() for node in nodes if isinstance(node.value, str)}
+    phrases = "\n".join(node.value for node in nodes if isinstance(node.value, str))
     for message in re.findall(r"^> (.*)", PAGES[ROOT / "docs/troubleshooting.md"], re.MULTILINE):
-        shared = (min(p, message, key=len) for p in phrases if p in message or message in p)
-        assert max(map(len, shared)) >= min(len(message) / 3, 15), message
+        # A message is put together from several phrases and the user's own names.
+        run = min(len(message) // 3, 15)
+        starts = range(len(message) - run + 1)
+        assert any(message[at : at + run] in phrases for at in starts), message

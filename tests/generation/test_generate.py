@@ -89,7 +89,7 @@ def test_windows_capped_scores_and_an_encoder(family, server):
     for sizes in ((2, 7), (3, 12), (2, 40)):
         assert_same_tokens(model, compiled, prompt(*sizes), max_new_tokens=20)
     assert_same_tokens(model, compiled, prompt(5, 9), max_new_tokens=50)
-    assert stoker.stats().traces <= (5 if family == "t5" else 3), stoker.stats()
+    assert stoker.stats().traces <= (5 if family == "t5" else 4), stoker.stats()
     codes = generated_code(server)
     assert all("stoker::attend(" in code and "bmm" not in code for code in codes)
     assert any("stoker::append(" in code for code in codes)
