@@ -16,6 +16,16 @@ inline Bits field(Bits lanes, int shift, int width) {
     sum += (unsigned_bytes >> shift & 0xFF) * field(signed_bytes, shift, 8);
 }
 
+[[gnu::noinline]] inline void add_small_bytes(Bits& sum, Bits unsigned_bytes, Bits signed_bytes) {
+  const auto product = [&](int shift) {
+    return (Ints)((unsigned_bytes >> shift & 0xFF) * field(signed_bytes, shift, 8));
+  };
+  for (int shift = 0; shift < 32; shift += 16) {
+    const Ints pair = product(shift) + product(shift + 8);
+    sum += (Bits)(pair > 32767 ? Ints{} + 32767 : pair < -32768 ? Ints{} - 32768 : pair);
+  }
+}
+
 [[gnu::noinline]] inline void add_words(Bits& sum, Bits a, Bits b) {
   sum += field(a, 0, 16) * field(b, 0, 16) + field(a, 16, 16) * field(b, 16, 16);
 }

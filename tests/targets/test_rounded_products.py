@@ -108,6 +108,9 @@ def whole_multiples(rows, depth):
 @example(50, 130, 64, Layout.PACKED)
 def test_what_a_format_holds_exactly_is_multiplied_exactly(multiply, m, n, depth, kind):
     x, weight = whole_multiples(m, depth), whole_multiples(n, depth)
+    if 3 < m <= 32:
+        # Without VNNI, bytes then hold x only if its neighbours' sums are no larger than itself.
+        x[:, 1::2] = -x[:, 1::2].copysign(x[:, : depth - 1 : 2])
     actual = (
         multiply(x, weight, "int8") if kind == "int8" else multiply(x, weight, "bfloat16", kind)
     )
@@ -135,6 +138,16 @@ def test_sums_do_not_saturate(multiply, m, sign):
     weight[::2] *= -1
     expected = x.double() @ weight.double().t()
     torch.testing.assert_close(multiply(x, weight, "int8"), expected.float(), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("pair", [(127, 0), (64, 63), (127, -127), (63.5, 63.5)])
+def test_neighbours_do_not_saturate_in_a_small_batch(multiply, pair, sign):
+    x = sign * torch.tensor([127.0, 0, *pair * 15]).repeat(8, 4)
+    weight = torch.tensor([[127.0, 127], [127, -127], [-127, -127], [0, 127]]).repeat(16, 64)
+    actual = multiply(x, weight, "int8")
+    # Halves are rounded up, which gives the largest sum that can occur.
+    torch.testing.assert_close(actual, x.round() @ weight.t())
 
 
 @pytest.mark.parametrize("m", [1, 5, 40])

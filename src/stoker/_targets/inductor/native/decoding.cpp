@@ -89,7 +89,7 @@ class Decoding {
  public:
   explicit Decoding(const Attention& a)
       : a_(a), keys_(visible_keys(a)), groups_(a.batch * a.key_heads),
-        span_(std::clamp<int64_t>(keys_ / 256 * 32, 32, 128)), spans_(ceil_div(keys_, span_)),
+        span_(span()), spans_(ceil_div(keys_, span_)),
         rows_(a.group() * a.length), width_(a.size + kExtra), parts_(groups_ * spans_ * rows_ * width_) {}
 
   void run() const {
@@ -108,6 +108,14 @@ class Decoding {
       for (int64_t h = 0; h < (a.ms && a.ms[1] ? a.heads : 1); h++)
         for (int64_t i = 0; i < a.length; i++) most = std::max(most, a.visible(b, h, i));
     return most;
+  }
+
+  // Short spans are shared out more evenly, and long ones leave less to merge. Where positions lie
+  // outermost, a span of every group is fetched at once, and must stay in the core's cache.
+  int64_t span() const {
+    const int64_t fitting = (32 << 10) / (groups_ * a_.size * sizeof(Term));
+    const int64_t even = std::clamp<int64_t>(keys_ / 256 * 32, 32, 128);
+    return a_.ks[2] > a_.ks[1] ? std::clamp<int64_t>(fitting / 16 * 16, 16, even) : even;
   }
 
   // In the order of memory.
@@ -191,7 +199,6 @@ class Decoding {
   }
 
   const Attention& a_;
-  // Short spans are shared out more evenly, and long ones leave less to merge.
   const int64_t keys_, groups_, span_, spans_, rows_, width_;
   const Scratch parts_;
 };

@@ -93,8 +93,9 @@ constexpr auto larger = [](Bits a, Bits b) { return a > b ? a : b; };
 
 // int8 weights. A group of x is whole multiples of a step of its own, in 8 bits with kBytes and
 // otherwise in 16. A group's sum is below 2^29, and is then added to a float. With kUnsigned,
-// x has no sign and so gains a bit, and the weights get their sign back instead.
-template <bool kBytes, bool kUnsigned = false>
+// x has no sign and so gains a bit, and the weights get their sign back instead. With kSmall, the
+// step is so large that two neighbours together fit a byte too, as add_small_bytes needs.
+template <bool kBytes, bool kUnsigned = false, bool kSmall = false>
 struct Int8 {
   static constexpr int kBlock = block_size(kInt8);
   static constexpr int kWords = kBytes ? kGroup / 4 : kGroup / 2, kTurns = kGroup / 2;
@@ -117,9 +118,12 @@ struct Int8 {
       for (int g = here; g < kLanes; g++) each[g] = Bits{};
       for (int g = 0; g < here; g++) {
         x.next(terms[g]);
-        Bits most = (Bits)magnitude(terms[g][0]);
+        Bits most = {};
 #pragma GCC unroll 4
-        for (int v = 1; v < kVectors; v++) most = larger(most, (Bits)magnitude(terms[g][v]));
+        for (const Vec term : terms[g]) {
+          most = larger(most, (Bits)magnitude(term));
+          if (kSmall) most = larger(most, (Bits)magnitude(term + __builtin_shuffle(term, lane_numbers() ^ 1)));
+        }
         each[g] = most;
       }
       Bits largest = larger(fold_each(each, larger), (Bits)splat(1e-33f));
@@ -144,7 +148,15 @@ struct Int8 {
   }
 
   [[gnu::always_inline]] static void narrow(const Bits (&whole)[kVectors], uint32_t* words) {
-    if constexpr (kBytes) {
+    if constexpr (kBytes && kLanes == 8) {
+      // AVX2 cannot narrow a vector to a quarter, and GCC would do that lane by lane.
+      typedef uint8_t Bytes __attribute__((vector_size(32)));
+      Bytes even;
+#pragma GCC unroll 32
+      for (int at = 0; at < 32; at++) even[at] = 2 * at;
+      const auto halve = [&](Bits a, Bits b) { return (Bits)__builtin_shuffle((Bytes)a, (Bytes)b, even); };
+      store((float*)words, (Vec)halve(halve(whole[0], whole[1]), halve(whole[2], whole[3])));
+    } else if constexpr (kBytes) {
       typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; v++) {
@@ -205,7 +217,8 @@ struct Int8 {
   }
 
   [[gnu::always_inline]] static void add_terms(Bits& sum, Bits w, Bits x) {
-    kUnsigned ? add_bytes(sum, x, w) : kBytes ? add_bytes(sum, w, x) : add_words(sum, w, x);
+    constexpr auto step = kSmall ? add_small_bytes : kBytes ? add_bytes : add_words;
+    kUnsigned ? step(sum, x, w) : step(sum, w, x);
   }
 
   // The even or the odd bytes, in 16 bits each.

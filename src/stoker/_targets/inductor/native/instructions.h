@@ -17,6 +17,14 @@ inline void add_bytes(Bits& sum, Bits unsigned_bytes, Bits signed_bytes) {
 #endif
 }
 
+// The same on every host, but each two neighbouring products must sum to less than 2^15.
+inline void add_small_bytes(Bits& sum, Bits unsigned_bytes, Bits signed_bytes) {
+  Bits products;
+  asm("vpmaddubsw %3, %2, %1\n vpmaddwd %4, %1, %1\n vpaddd %1, %0, %0"
+      : "+v"(sum), "=&v"(products)
+      : "v"(unsigned_bytes), "v"(signed_bytes), "vm"(Bits{} + 0x10001));
+}
+
 // Adds to each lane two products of signed 16-bit integers. Every host has this.
 inline void add_words(Bits& sum, Bits a, Bits b) {
   Bits products;

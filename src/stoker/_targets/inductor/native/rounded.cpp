@@ -147,6 +147,9 @@ void multiply_rounded(const Product& p, float* scratch) {
       if (groups % 2 == 0)
         return (groups % 4 ? multiply_by<Spans<2>> : multiply_by<Spans<4>>)(p, scratch);
     }
+  // A batch of decode steps is bound by arithmetic, and has too few rows to pay for widening.
+  if (p.format == kInt8 && !has_bytes() && p.m > kFewRows && p.m <= 4 * kRows && !p.has_no_sign)
+    return multiply_by<Int8<true, false, true>>(p, scratch);
   if (p.format == kInt8 && p.has_no_sign && has_bytes())
     return multiply_by<Int8<true, true>>(p, scratch);
   if (p.format == kInt8)
