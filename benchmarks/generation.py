@@ -109,11 +109,11 @@ def speed(precision: str, rounds: int) -> dict[int, dict[str, Any]]:
     runs = [(name, str(length)) for name in contenders for length in PROMPTS]
     runs += [("stoker", "batch"), *[("eager", short)] * (precision == "full")]
     contenders["eager"], found, before = eager, {}, stoker.stats().eager_calls
-    # Memory is timed between the runs, since its speed drifts as theirs does.
+    # Memory is timed straight after each of stoker's runs, since its speed drifts as theirs does.
     filler = torch.ones(128 << 20)
     for threads in (1, 2):
         torch.set_num_threads(threads)
-        rates, agrees, speeds = collections.defaultdict(list), {}, []
+        rates, speeds, agrees = collections.defaultdict(list), collections.defaultdict(list), {}
         # The short runs are the noisier, and so are made more often.
         order = [run for run in runs for _ in range(rounds * (3 if run[1] == short else 1))]
         random.Random(0).shuffle(order)
@@ -126,12 +126,13 @@ def speed(precision: str, rounds: int) -> dict[int, dict[str, Any]]:
             rates[f"{name} prompt {case}"].append(prompt.numel() / (first - began))
             if case == short:
                 agrees[name] = [*map(int.__eq__, tokens, expected), False].index(False)
-            speeds.append(_bytes_a_second(filler))
-        memory = statistics.median(speeds)
+            if name == "stoker":
+                speeds[case].append(_bytes_a_second(filler))
+        memory = {case: statistics.median(each) for case, each in speeds.items()}
         found[threads] = {
             "rates": {n: (min(r), statistics.median(r), max(r)) for n, r in rates.items()},
-            "limits": {n: memory / _step_bytes(model, precision, n) for n in PROMPTS},
-            "memory": memory,
+            "limits": {n: memory[str(n)] / _step_bytes(model, precision, n) for n in PROMPTS},
+            "memory": memory[short],
             "agrees": agrees,
         }
     assert stoker.wait() and stoker.stats().eager_calls == before, stoker.stats()

@@ -8,6 +8,7 @@ import transformers
 from support import assert_as_accurate, generated_code, only_native_calls
 
 import stoker
+from stoker._torch import versions
 
 SIZES = {"vocab_size": 256, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 LLAMA = SIZES | {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
@@ -25,6 +26,8 @@ FAMILIES = {
     "t5": SIZES | T5 | {"num_heads": 4},
 }
 slow = pytest.mark.slow
+# Older versions trace a batch of 1 apart.
+GRAPHS = 2 if versions.since(13) else 4
 
 
 def models(family, dtype=torch.float32):
@@ -77,19 +80,21 @@ def test_two_builds_serve_every_batch_and_length(family, server):
     assert len(streamed) == 10 and all(map(torch.equal, streamed[:5], streamed[5:]))
     assert_same_tokens(model, compiled, prompt(2, 9), num_beams=3)
     stats = stoker.stats()
-    assert (stats.traces, stats.builds + stats.remote_hits) == (2, 2), stats
-    for_prompt, for_step = generated_code(server)
+    assert (stats.traces, stats.builds + stats.remote_hits) == (GRAPHS, GRAPHS), stats
+    for_prompt, for_step = generated_code(server)[-2:]
     assert "stoker::attend(" in for_prompt and for_step.count("stoker::append(") == 2
 
 
 @slow
 @pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "t5"])
 def test_windows_capped_scores_and_an_encoder(family, server):
+    if not versions.since(12):
+        pytest.skip("it cannot slice a window at any size, and traces T5's steps one by one")
     model, compiled = models(family)
     for sizes in ((2, 7), (3, 12), (2, 40)):
         assert_same_tokens(model, compiled, prompt(*sizes), max_new_tokens=20)
     assert_same_tokens(model, compiled, prompt(5, 9), max_new_tokens=50)
-    assert stoker.stats().traces <= (5 if family == "t5" else 4), stoker.stats()
+    assert stoker.stats().traces <= (5 if family == "t5" else GRAPHS + 1), stoker.stats()
     codes = generated_code(server)
     assert all("stoker::attend(" in code and "bmm" not in code for code in codes)
     assert any("stoker::append(" in code for code in codes)
@@ -101,7 +106,7 @@ def test_the_static_cache(server):
     for sizes, new in (((1, 7), 5), ((3, 12), 9), ((2, 30), 80)):
         options = {"cache_implementation": "static", "max_new_tokens": new}
         assert_same_tokens(model, compiled, prompt(*sizes), **options)
-    assert stoker.stats().traces == 2
+    assert stoker.stats().traces == GRAPHS
     assert all("stoker::attend(" in code for code in generated_code(server))
 
 

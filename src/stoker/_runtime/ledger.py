@@ -166,8 +166,12 @@ def stats() -> Stats:
     totals["eager_calls"] += sum(row.eager_calls for row in seen)
     graphs, names = [], Counter[str]()
     for row in seen:
+        state, reason = row.state, row.reason
+        if row.key and state == "pending" and not reason:
+            # One task has just ended, and the next may not have been added yet.
+            reason = "its code is on the way" + _places.at(row.where)
         # A function whose traces all have their own rows needs none.
-        if (reason := row.reason) or row.key:
+        if reason or row.key:
             names[row.name] += 1
             name = row.name + f" #{names[row.name]}" * (names[row.name] > 1)
             rest = (
@@ -177,7 +181,7 @@ def stats() -> Stats:
                 row.inputs,
                 row.where,
             )
-            graphs.append(GraphStats(row.key, name, row.state, reason, row.predictions, *rest))
+            graphs.append(GraphStats(row.key, name, state, reason, row.predictions, *rest))
     return Stats(graphs=tuple(graphs), **totals)
 
 

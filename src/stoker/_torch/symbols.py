@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 import torch
 from torch._prims_common import is_contiguous_or_false as is_surely_contiguous
+from torch._subclasses import fake_impls
 from torch.fx.experimental import _config
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -17,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as surel
 from torch.fx.experimental.symbolic_shapes import sym_eq as all_equal
 from torch.utils._sympy.numbers import int_oo
 
+from stoker._torch import versions
 from stoker._torch.patches import applied, patching
 
 __all__ = [
@@ -51,7 +53,8 @@ def assume(fact: Any) -> None:
 def size_oblivious(on: bool) -> Iterator[None]:
     """Whether a symbolic size may be 0 or 1."""
     settings: Any = _config
-    with settings.patch(backed_size_oblivious=on), applied([_without_hints_for_cpp] * on):
+    patches = [_without_hints_for_cpp, _guarding_slices] * on
+    with settings.patch(backed_size_oblivious=on), applied(patches):
         yield
 
 
@@ -64,6 +67,19 @@ def _without_hints_for_cpp(has_hint: Any) -> Any:
         return "has_hint" in sys._getframe(1).f_code.co_names and bool(has_hint(node))
 
     return for_python
+
+
+@patching(fake_impls, "_compute_slice_index", when=not versions.since(12))
+def _guarding_slices(exactly: Any) -> Any:
+    """An end that may lie outside the tensor would be taken for a size that depends on data."""
+
+    def slice_index(size: Any, index: Any) -> Any:
+        if (found := exactly(size, index)) is not None or type(index) is not int:
+            return found
+        # Each comparison becomes a guard. This version could not go on from a symbolic maximum.
+        return max(index + size, 0) if index < 0 else min(index, size)
+
+    return slice_index
 
 
 class Shapes:

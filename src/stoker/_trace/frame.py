@@ -4,6 +4,7 @@ Tracing the user's function itself would make its closure and globals the frame'
 they are reached through `function`, and guarded like any other value.
 """
 
+import threading
 from typing import Any
 
 
@@ -25,3 +26,9 @@ class DynamoUtils:
     @staticmethod
     def call_storage_offset(tensor: Any) -> Any:
         return tensor.storage_offset()
+
+    @staticmethod
+    def object_setattr_ignore_descriptor(holder: Any, name: str, value: Any) -> None:
+        # Only its own class can find a thread's attributes.
+        kind: Any = threading.local if isinstance(holder, threading.local) else object
+        kind.__getattribute__(holder, "__dict__")[name] = value

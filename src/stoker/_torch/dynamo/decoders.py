@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo import pgo
+from torch._dynamo.source import TensorProperty
 from torch._dynamo.variables import builder
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from stoker._torch import symbols
 from stoker._torch.patches import Patch, applied, patching
@@ -69,7 +71,8 @@ def at_any_size(tensors: Sequence[torch.Tensor], axis: Axis) -> Iterator[None]:
             else:
                 torch._dynamo.mark_static(tensor, dim)
     try:
-        with symbols.size_oblivious(True), applied([_with_varying_ints(lengths - {0, 1})]):
+        patches = [_with_varying_ints(lengths - {0, 1}), _at_any_offset]
+        with symbols.size_oblivious(True), applied(patches):
             yield
     finally:
         for tensor, attributes in zip(tensors, before):
@@ -92,6 +95,18 @@ def _is_cache(tensor: torch.Tensor, axis: tuple[int, int]) -> bool:
         tensor.dim() == 4 and axis[1] == 2 and [*map(symbols.hint, tensor.shape[1:3])] == [1, 1]
     )
     return tensor.is_floating_point() and tensor.dim() == axis[0] and not is_mask
+
+
+@patching(ShapeEnv, "create_symbol")
+def _at_any_offset(create: Any) -> Any:
+    """A window's cache is a slice, which starts at 0 whenever it has been copied."""
+
+    def create_symbol(env: Any, value: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(source, "prop", None) is TensorProperty.STORAGE_OFFSET and value > 1:
+            kwargs["positive"] = None
+        return create(env, value, source, *args, **kwargs)
+
+    return create_symbol
 
 
 def _with_varying_ints(lengths: set[int]) -> Patch:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,18 +14,20 @@ import torch._inductor.lowering
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch._inductor import compile_fx, config, cpu_vec_isa, ir, sizevars
+from torch._inductor import compile_fx, config, cpu_vec_isa, graph, ir, sizevars
+from torch._inductor.codegen import cpp
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.exc import InductorError as LoweringError
 from torch._inductor.virtualized import V
 from torch._subclasses import fake_impls
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental import symbolic_shapes as shapes
+from torch.utils._sympy.functions import Max, Min
 
 from stoker._errors import UnsupportedError
 from stoker._torch import lost_checks, versions
 from stoker._torch.inductor import threads
-from stoker._torch.patches import Patch, applied, patching
+from stoker._torch.patches import Patch, applied, patching, replaced
 
 __all__ = ["LoweringError"]
 
@@ -93,6 +96,8 @@ def run(job: Job, options: Mapping[str, Any], patches: Iterable[Patch]) -> Any:
         _with_sizes_of_one,
         _ordering_weakly,
         _with_uneven_branches,
+        _clamping_slices,
+        _checking_with_own_variables,
         *threads.PATCHES,
     )
     with (
@@ -120,8 +125,8 @@ def run(job: Job, options: Mapping[str, Any], patches: Iterable[Patch]) -> Any:
     raise UnsupportedError("the graph never reached the compiler")
 
 
-def check_self_contained(graph: Any, proxied: object) -> None:
-    if graph.constants:
+def check_self_contained(lowered: Any, proxied: object) -> None:
+    if lowered.constants:
         raise UnsupportedError("a decomposition made a constant tensor")
     if proxied:
         raise UnsupportedError("Inductor has left an operator to torch's proxy executor")
@@ -168,6 +173,36 @@ def _ordering_weakly(order_of: Any) -> Any:
         return order if holds else order_of(env, strides)
 
     return stride_order
+
+
+@patching(graph.GraphLowering, "call_function", when=not versions.since(12))
+def _clamping_slices(lower: Any) -> Any:
+    """Where sizes may be 1, Inductor gives up on a slice whose ends may lie outside the tensor."""
+
+    def call_function(lowering: Any, target: Any, args: Any, kwargs: Any) -> Any:
+        is_slice = target is torch.ops.aten.slice.Tensor and shapes_config.backed_size_oblivious
+        if is_slice and len(args) > 3 and all(type(end) is int for end in args[2:4]):
+            size = args[0].get_size()[args[1]]
+            start, end = (
+                size if at == sys.maxsize else Max(at + size, 0) if at < 0 else Min(at, size)
+                for at in args[2:4]
+            )
+            if lowering.sizevars.statically_known_leq(start, end) or end == size:
+                args, kwargs = (*args[:2], start, end, *args[4:]), {"clamp": False}
+        return lower(lowering, target, args, kwargs)
+
+    return call_function
+
+
+@patching(cpp.CppKernel, "check_bounds", when=not versions.since(13))
+def _checking_with_own_variables(check: Any) -> Any:
+    """A check goes among the loads, but would reuse a variable that is declared after them."""
+
+    def check_bounds(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        with replaced(kernel.cse, "_cache", {}):
+            check(kernel, *args, **kwargs)
+
+    return check_bounds
 
 
 @patching(ir.ExternKernel, "require_exact_strides", when=not versions.since(16))
