@@ -15,7 +15,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._inductor import compile_fx, config, cpu_vec_isa, graph, ir, sizevars
-from torch._inductor.codegen import cpp
+from torch._inductor.codegen import cpp, cpp_wrapper_cpu
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.exc import InductorError as LoweringError
 from torch._inductor.virtualized import V
@@ -98,6 +98,7 @@ def run(job: Job, options: Mapping[str, Any], patches: Iterable[Patch]) -> Any:
         _with_uneven_branches,
         _clamping_slices,
         _checking_with_own_variables,
+        _declaring_sizes_anew,
         *threads.PATCHES,
     )
     with (
@@ -203,6 +204,17 @@ def _checking_with_own_variables(check: Any) -> Any:
             check(kernel, *args, **kwargs)
 
     return check_bounds
+
+
+@patching(cpp_wrapper_cpu.CppWrapperCpu, "codegen_int_array_var", when=not versions.since(13))
+def _declaring_sizes_anew(declare: Any) -> Any:
+    """Inductor remembers an array by the address of a temporary, which another scope's may get."""
+
+    def codegen_int_array_var(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        wrapper.codegen_int_array_var_cache.clear()
+        return declare(wrapper, *args, **kwargs)
+
+    return codegen_int_array_var
 
 
 @patching(ir.ExternKernel, "require_exact_strides", when=not versions.since(16))
