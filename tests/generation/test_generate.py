@@ -81,7 +81,8 @@ def test_two_builds_serve_every_batch_and_length(family, server):
     assert_same_tokens(model, compiled, prompt(2, 9), num_beams=3)
     stats = stoker.stats()
     assert (stats.traces, stats.builds + stats.remote_hits) == (GRAPHS, GRAPHS), stats
-    for_prompt, for_step = generated_code(server)[-2:]
+    *others, for_prompt, for_step = generated_code(server)
+    assert len(others) == GRAPHS - 2
     assert "stoker::attend(" in for_prompt and for_step.count("stoker::append(") == 2
 
 
@@ -94,7 +95,7 @@ def test_windows_capped_scores_and_an_encoder(family, server):
     for sizes in ((2, 7), (3, 12), (2, 40)):
         assert_same_tokens(model, compiled, prompt(*sizes), max_new_tokens=20)
     assert_same_tokens(model, compiled, prompt(5, 9), max_new_tokens=50)
-    assert stoker.stats().traces <= (5 if family == "t5" else GRAPHS + 1), stoker.stats()
+    assert stoker.stats().traces <= (5 if family == "t5" else max(GRAPHS, 3)), stoker.stats()
     codes = generated_code(server)
     assert all("stoker::attend(" in code and "bmm" not in code for code in codes)
     assert any("stoker::append(" in code for code in codes)

@@ -108,7 +108,7 @@ def whole_multiples(rows, depth):
 @example(50, 130, 64, Layout.PACKED)
 def test_what_a_format_holds_exactly_is_multiplied_exactly(multiply, m, n, depth, kind):
     x, weight = whole_multiples(m, depth), whole_multiples(n, depth)
-    if 3 < m <= 32:
+    if kind == "int8" and 3 < m <= 32:
         # Without VNNI, bytes then hold x only if its neighbours' sums are no larger than itself.
         x[:, 1::2] = -x[:, 1::2].copysign(x[:, : depth - 1 : 2])
     actual = (
