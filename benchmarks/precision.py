@@ -19,7 +19,7 @@ import stoker
 from benchmarks import models, peers
 from benchmarks.probes import clock, interleaved, main, until_native
 from stoker._protocol import platform
-from stoker._runtime import resolver
+from stoker._supply import resolver
 from stoker._targets.inductor import kernels
 
 OURS = ("freeze", "bfloat16", "int8")

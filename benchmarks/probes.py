@@ -233,7 +233,7 @@ def _client_steps(layers: int) -> dict[str, Callable[[], Any]]:
     from stoker._fx.encode import encode
     from stoker._graph import codec
     from stoker._protocol import key
-    from stoker._runtime.ledger import Label
+    from stoker._report.ledger import Label
     from stoker._targets.inductor import libraries
 
     def measure(module: Any, _: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import fx
 import stoker
 from stoker import _settings
 from stoker._capture.backend import dispatcher
-from stoker._runtime.ledger import Label
+from stoker._report.ledger import Label
 
 
 def joined(modules: Sequence[fx.GraphModule]) -> fx.GraphModule:

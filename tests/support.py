@@ -15,14 +15,15 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import stoker
 from deploy.local import free_ports
+from stoker._background.tasks import runner
 from stoker._graph import codec
 from stoker._graph.expr import Apply, Sym
 from stoker._graph.model import Block, Graph, Node, Ref, Tensor
 from stoker._protocol import key, messages, platform
-from stoker._runtime import ledger, resolver
-from stoker._runtime.tasks import runner
+from stoker._report import ledger
 from stoker._store import Store
-from stoker._trace.scheduler import Snapshot
+from stoker._supply import resolver
+from stoker._tracing.scheduler import Snapshot
 
 
 class Server:

@@ -21,8 +21,8 @@ from support import (
 )
 
 import stoker
-from stoker._client import http
 from stoker._protocol import messages, platform
+from stoker._supply import http
 
 X = torch.linspace(-1, 1, 20)
 

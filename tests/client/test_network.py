@@ -17,7 +17,7 @@ from support import Server, native, only_native_calls, run_script, until
 import stoker
 from deploy.local import free_ports, tool
 from stoker import _settings
-from stoker._client import http, transport
+from stoker._supply import http, transport
 
 TOKEN, X = "0123456789abcdef", torch.linspace(-1, 1, 7)
 CONFIG = """

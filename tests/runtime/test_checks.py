@@ -14,8 +14,8 @@ from support import forget, graph_of, native, only_native_calls, resolvers
 import stoker
 from stoker._fx.interpret import Uncompiled
 from stoker._graph.model import Node, Ref
-from stoker._runtime.checks import differences, trials
 from stoker._store import Store
+from stoker._supply.checks import differences, trials
 
 BUMP = 1e-3
 

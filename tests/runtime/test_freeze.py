@@ -10,8 +10,8 @@ from torch import nn
 
 import stoker
 from stoker import _settings
-from stoker._runtime import frozen
-from stoker._runtime.weights import Stamp
+from stoker._native import frozen
+from stoker._native.weights import Stamp
 
 FREEZE = {"freeze": True}
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import stoker
 from stoker._protocol import platform
-from stoker._runtime.checks import errors, trials
+from stoker._supply.checks import errors, trials
 from stoker._targets.inductor import kernels, passes
 
 pytestmark = pytest.mark.skipif(
@@ -245,7 +245,7 @@ def test_autocast_takes_the_kernels(freeze):
         actual, eager = [run(x) for _ in range(2)][1], model(x)
     assert actual.dtype == torch.bfloat16 and error(actual, exact) <= 1.05 * error(eager, exact)
     [variant] = resolvers()[-1].store.variants(resolvers()[-1].parts.key)
-    code = stoker._client.http.Client(resolvers()[-1].settings).blob(variant.notes["cpp"])
+    code = stoker._supply.http.Client(resolvers()[-1].settings).blob(variant.notes["cpp"])
     assert code.count(b"stoker::linear(") == 2
 
 

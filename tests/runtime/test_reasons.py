@@ -19,7 +19,7 @@ from support import free_port, native, only_native_calls, run_script
 from torch import nn
 
 import stoker
-from stoker._trace import causes
+from stoker._tracing import causes
 
 X = torch.linspace(-1, 1, 12).view(3, 4)
 SYNC = {"policy": "sync"}

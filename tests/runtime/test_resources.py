@@ -14,7 +14,7 @@ from support import forget, free_port, only_native_calls, run_script, until
 from torch import nn
 
 import stoker
-from stoker._runtime.tasks import runner
+from stoker._background.tasks import runner
 from stoker._worker import engine
 
 SYNC = {"policy": "sync", "strict": True}

@@ -14,9 +14,9 @@ from support import Server, cli, forget, native, only_native_calls, post, run_sc
 
 import stoker
 from stoker import _settings
-from stoker._client.embedded import folder
 from stoker._errors import SettingError
 from stoker._server.access import Tokens
+from stoker._supply.embedded import folder
 
 READ, BUILD = "r-5be1c0de", "b-7a11f00d"
 ZERO = "0" * 64

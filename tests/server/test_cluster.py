@@ -32,8 +32,8 @@ from support import (
 import stoker
 from benchmarks.chaos import stampede
 from deploy.local import Cluster, free_ports, tool
-from stoker._client import http
 from stoker._store import bucket, open_store
+from stoker._supply import http
 
 X = torch.linspace(-1, 1, 12)
 

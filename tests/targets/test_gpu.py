@@ -30,9 +30,9 @@ from stoker._fx.encode import encode
 from stoker._graph import codec, model
 from stoker._graph.model import Tensor
 from stoker._log import counts
+from stoker._native.dispatch import Dispatcher
 from stoker._protocol import gpus
-from stoker._runtime.dispatch import Dispatcher
-from stoker._runtime.ledger import Label
+from stoker._report.ledger import Label
 from stoker._targets import sums
 from stoker._targets.inductor import cuda, libraries
 from stoker._targets.inductor.faults import checks

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 import stoker
 from stoker._graph import codec
-from stoker._runtime import frozen
+from stoker._native import frozen
 from stoker._targets.inductor.manifest import Manifest
 
 SYNC = {"policy": "sync", "strict": True}

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stoker
-from stoker._runtime.dispatch import Dispatcher
+from stoker._native.dispatch import Dispatcher
 
 
 def convnet():
@@ -115,7 +115,7 @@ def test_two_ddp_ranks_swap_at_different_times_and_share_their_builds(server, tm
         import copy, os, stoker, torch.distributed as dist
         from torch import nn
         from torch.nn.parallel import DistributedDataParallel as DDP
-        from stoker._client.fetch import Fetch
+        from stoker._supply.fetch import Fetch
         import threading
 
         rank, release, fetch = int(os.environ["RANK"]), threading.Event(), Fetch.run

@@ -22,10 +22,10 @@ from support import cli, free_port, only_native_calls, run_script, until
 from torch import nn
 
 import stoker
-from stoker._runtime import children as forked
-from stoker._runtime.tasks import runner
-from stoker._trace import tracer
-from stoker._trace.scheduler import MAX_CHILDREN, snapshots
+from stoker._background import children as forked
+from stoker._background.tasks import runner
+from stoker._tracing import tracer
+from stoker._tracing.scheduler import MAX_CHILDREN, snapshots
 
 SYNC = {"policy": "sync", "strict": True}
 SCRIPT = """

@@ -7,8 +7,8 @@ from torch import nn
 
 import stoker
 from stoker._torch.guards import reads
-from stoker._trace import tracer
-from stoker._trace.scheduler import MAX_CHILDREN
+from stoker._tracing import tracer
+from stoker._tracing.scheduler import MAX_CHILDREN
 
 X = torch.randn(4, 128)
 SHIFT = 0

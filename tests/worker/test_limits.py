@@ -8,7 +8,7 @@ import torch
 from support import Server, build, compiler_script, metrics, post, scaling, until
 
 import stoker
-from stoker._client import http
+from stoker._supply import http
 
 
 @pytest.fixture(scope="module")

@@ -12,16 +12,16 @@ from stoker._bundle import file
 from stoker._bundle.bundle import Bundle
 from stoker._bundle.manifest import Manifest
 from stoker._bundle.runner import Runner
-from stoker._client.fetch import Fetch
-from stoker._client.http import Client
 from stoker._errors import BuildError, CorruptError, StokerError, UnreachableError, UnsupportedError
 from stoker._graph import codec, expr
 from stoker._log import count
 from stoker._protocol import key, messages, platform, signing
 from stoker._protocol.messages import BuildRequest, Variant
 from stoker._protocol.options import Value
-from stoker._runtime.resolver import keep, store_at
 from stoker._settings import Settings
+from stoker._supply.fetch import Fetch
+from stoker._supply.http import Client
+from stoker._supply.resolver import keep, store_at
 
 
 def export(

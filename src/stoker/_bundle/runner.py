@@ -9,6 +9,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from stoker import _places
+from stoker._background.tasks import runner
 from stoker._bundle import file, storages, trees
 from stoker._bundle.manifest import Manifest
 from stoker._bundle.rules import Rules
@@ -18,10 +19,10 @@ from stoker._graph import model, ops
 from stoker._graph.expr import evaluate, evaluate_all
 from stoker._graph.model import Graph, Op, Tensor
 from stoker._log import warn_once
+from stoker._native import overlap
+from stoker._native.dispatch import Dispatcher
 from stoker._protocol import platform
-from stoker._runtime import ledger, overlap
-from stoker._runtime.dispatch import Dispatcher
-from stoker._runtime.tasks import runner
+from stoker._report import ledger
 from stoker._settings import Settings
 
 

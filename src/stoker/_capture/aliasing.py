@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from stoker._background.tasks import runner
 from stoker._errors import describe
 from stoker._fx.encode import addresses_storage
 from stoker._log import count
-from stoker._runtime import overlap
-from stoker._runtime.tasks import runner
+from stoker._native import overlap
 from stoker._torch import aot, functionalized, tensors
 
 Compiled = Callable[..., Any]

@@ -13,7 +13,7 @@ from stoker import _settings
 from stoker._errors import describe
 from stoker._log import count
 from stoker._protocol import platform
-from stoker._runtime import ledger
+from stoker._report import ledger
 from stoker._settings import Settings
 
 Compiled = Callable[..., Any]
@@ -73,7 +73,7 @@ def _while_tracing(code: types.CodeType) -> Iterator[None]:
 if not platform.why_not_here():
     from stoker._capture import aliasing
     from stoker._fx.encode import encode
-    from stoker._runtime.dispatch import Dispatcher
+    from stoker._native.dispatch import Dispatcher
     from stoker._torch import aot
     from stoker._torch.dynamo import frames
     from stoker._torch.recurrent import tracing as recurrent

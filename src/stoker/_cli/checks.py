@@ -8,11 +8,11 @@ import tempfile
 import msgspec
 
 from stoker import _settings, _targets
-from stoker._client.http import Client
 from stoker._errors import BuildError, SettingError, StokerError
 from stoker._protocol import gpus, platform
 from stoker._protocol.messages import no_worker_has
 from stoker._settings import Settings
+from stoker._supply.http import Client
 from stoker._torch import versions
 
 _LOW_DISK = 200_000_000

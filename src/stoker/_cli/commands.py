@@ -14,9 +14,9 @@ import typer
 from stoker import _settings
 from stoker._cli import checks, diffing, options, predicting, serving, showing, storing, subjects
 from stoker._cli.options import Json, Name
-from stoker._client.http import Client
 from stoker._errors import UnreachableError
 from stoker._store import Store
+from stoker._supply.http import Client
 
 app = typer.Typer(
     help="A compile service and shared cache for PyTorch.",

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from stoker._bundle import file
 from stoker._bundle.manifest import Manifest
-from stoker._client.http import Client
 from stoker._errors import CorruptError, SettingError, StokerError, UnreachableError
 from stoker._graph import codec
 from stoker._paths import typed
@@ -16,6 +15,7 @@ from stoker._protocol import key, messages
 from stoker._protocol.messages import BuildRequest, Variant
 from stoker._settings import Settings
 from stoker._store import Store
+from stoker._supply.http import Client
 
 
 @dataclass

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stoker import _settings
 from stoker._log import counts
-from stoker._runtime.ledger import stats, wait
+from stoker._report.ledger import stats, wait
 
 
 def run(script: Path, arguments: list[str]) -> int:

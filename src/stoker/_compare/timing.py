@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from stoker import _settings
+from stoker._call import wrappers
 from stoker._compare.comparison import Comparison, ComparisonRow
 from stoker._errors import require_tuple
-from stoker._runtime import ledger
-from stoker._runtime.checks.errors import error_of
+from stoker._report import ledger
+from stoker._supply.checks.errors import error_of
 from stoker._torch.tensors import pytree
-from stoker._trace import wrappers
 
 _CONTENDERS: dict[str, dict[str, object]] = {
     "default": {"freeze": False, "precision": "full"},

@@ -12,8 +12,6 @@ import torch
 from msgspec.structs import replace
 
 from stoker import _settings, _targets
-from stoker._client.fetch import Fetch
-from stoker._client.http import Client
 from stoker._errors import StokerError, UnsupportedError
 from stoker._graph import codec, expr
 from stoker._hardware.device import Curve, Device
@@ -22,6 +20,8 @@ from stoker._predict import cases, estimate, fitting, graphs, kernels, models, p
 from stoker._predict.stopwatch import Stopwatch, timed
 from stoker._protocol import key, platform
 from stoker._protocol.messages import BuildRequest
+from stoker._supply.fetch import Fetch
+from stoker._supply.http import Client
 
 # What the command is doing, and the share of it that is done.
 Progress = Callable[[str, float], None]

@@ -7,8 +7,8 @@ from stoker._errors import describe
 from stoker._graph import codec
 from stoker._hardware import catalogue
 from stoker._predict import estimate, graphs
-from stoker._runtime.predictions import Answer, Questions
-from stoker._runtime.stats import GraphPrediction
+from stoker._report.stats import GraphPrediction
+from stoker._supply.predictions import Answer, Questions
 
 
 def answer(encoded: bytes, symbols: tuple[int, ...], questions: Questions) -> Answer:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from stoker import _settings
 from stoker._bundle.bundle import Bundle
+from stoker._call import wrappers
 from stoker._errors import InputError, UnsupportedError, describe, require_tuple
 from stoker._hardware import catalogue
 from stoker._hardware.device import Device
@@ -21,7 +22,6 @@ from stoker._predict.steps import Trace
 from stoker._predict.twins import Twins
 from stoker._torch.recurrent import tracing as recurrent
 from stoker._torch.tensors import pytree
-from stoker._trace import wrappers
 
 _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _CPU = torch.device("cpu")

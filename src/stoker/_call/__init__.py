@@ -1,0 +1,1 @@
+"""All that runs in the caller's thread before a graph: wrappers, guards, descent and gradients."""

@@ -1,0 +1,172 @@
+"""A saved trace, loaded: its guards, and the function that runs in place of the model."""
+
+import builtins
+import importlib
+import io
+import marshal
+import pickle
+import sys
+import types
+from collections.abc import Callable, Sequence
+from functools import cached_property, reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stoker._background.tasks import runner
+from stoker._call import gradients
+from stoker._call.guards import Guards
+from stoker._fx.interpret import Uncompiled
+from stoker._graph import codec
+from stoker._graph.model import Graph
+from stoker._native import overlap
+from stoker._native.dispatch import Dispatcher
+from stoker._report.ledger import Label, Row
+from stoker._settings import Settings
+from stoker._torch import modes
+from stoker._torch.guards import causes
+from stoker._tracing.calls import Call
+from stoker._tracing.record import Declined, Envelope, Half, Record
+
+_MAX_TWINS = 4
+
+
+class Trace:
+    def __init__(
+        self, envelope: Envelope, row: Row, settings: Settings, path: Path | None = None
+    ) -> None:
+        """This runs the code in the envelope, so it is only for this user's own traces."""
+        self.envelope = envelope
+        self.record: Record = _Unpickler(io.BytesIO(envelope.record)).load()
+        self._graph = _Graph(self.record, row, settings)
+        self._scope = {name: self._global(*found) for name, found in self.record.globals.items()}
+        # One for each set of objects that has passed for those of the trace, the latest first.
+        self._guards: tuple[Guards, ...] = (Guards(self.record, self._scope, path),)
+        code = marshal.loads(self.record.bytecode).replace(co_consts=self.record.bytecode_constants)
+        self.run: Callable[..., Any] = types.FunctionType(code, self._scope)
+
+    def holds(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        twins = False
+        for guards in self._guards:
+            if guards.hold(function, args, kwargs):
+                return True
+            twins |= guards.identities.met_twin
+            guards.identities.met_twin = False
+        # Equal objects at other addresses do as well here as they would in another process.
+        if twins and (fresh := Guards(self.record, self._scope)).hold(function, args, kwargs):
+            self._guards = (fresh, *self._guards[: _MAX_TWINS - 1])
+            return True
+        return False
+
+    def failure(self, call: Call) -> list[Any] | None:
+        return self._guards[0].failure(*call)
+
+    def explained(self, failure: list[Any], names: dict[str, str]) -> str:
+        line, *values = failure
+        if line < 0:
+            return f"something that the earlier trace read is gone ({values[0]})"
+        return causes.explained(marshal.loads(self.record.subjects)[line], values, names)
+
+    def start_build(
+        self, function: Any, module: object, example: list[Any] | None, origin: str | None
+    ) -> None:
+        """Ask for the code of the call that was traced. `module` is its first argument, if the
+        function is the call of a module. Either is None if it has gone."""
+        dispatcher, symbols = self._graph.dispatcher, self.record.forward.symbols
+        runner.give_way()
+        variants = dispatcher.bind()
+        variants.row.origin = variants.row.origin or origin
+        runner.give_way()
+        if (weights := self._weights(function, module)) is not None:
+            if dispatcher.settings.freezes:
+                variants.offer(weights)
+            if example is not None:
+                args = [weights.get(at) if arg is None else arg for at, arg in enumerate(example)]
+                dispatcher.resolver.checker.expect(symbols, args)
+        runner.give_way()
+        dispatcher.resolver.find(symbols, wait=False)
+        if (symbols, None) not in dispatcher.resolver.downloads:
+            dispatcher.resolver.checker.forget(symbols)
+        if self.record.backward is not None:
+            runner.give_way()
+            (backward := self._graph.backward).bind()
+            backward.resolver.find(self.record.backward.symbols, wait=False)
+        runner.start()
+
+    def _weights(self, function: Any, module: object) -> dict[int, Any] | None:
+        forward = self.record.forward
+        scope = {
+            "L": {"function": function, "args": (module,) if module is not None else ()},
+            "G": self._scope,
+        }
+        try:
+            found = {place: eval(path, scope) for place, path in forward.weights.items()}
+        except (LookupError, AttributeError, NameError, SyntaxError, TypeError):
+            # They come through the arguments, or have been taken away, so the next call will tell.
+            return None
+        first = len(self._graph.dispatcher.graph.inputs) - len(forward.literals)
+        found |= dict(enumerate(forward.literals, first))
+        return found if all(map(torch.is_tensor, found.values())) else None
+
+    def _global(self, kind: str, value: Any) -> Any:
+        if kind == "module":
+            # The envelope leaves out stoker's own modules, which are quick to import.
+            with runner.unforkable():
+                return sys.modules.get(value) or importlib.import_module(value)
+        return {"graph": self._graph.call, "builtins": vars(builtins)}.get(kind, value)
+
+
+class _Graph:
+    """What the trace's bytecode calls, in place of AOTAutograd's wrapper."""
+
+    def __init__(self, record: Record, whole: Row, settings: Settings) -> None:
+        self.forward, self.plan, self.whole = record.forward, record.backward, whole
+        self.settings = settings if self.plan is None else settings.unfrozen()
+        *assumed, self._traced = self.forward.overlap
+        self._signature = overlap.signature_reader(*assumed)  # type: ignore[arg-type]
+        self._written = sorted(self.forward.overlap[1])
+
+    @cached_property
+    def dispatcher(self) -> Dispatcher:
+        return self._dispatcher(self.forward, self.forward.role)
+
+    @cached_property
+    def backward(self) -> Dispatcher:
+        assert self.plan is not None
+        return self._dispatcher(self.plan, "backward")
+
+    def _dispatcher(self, half: Half, role: str) -> Dispatcher:
+        graph = codec.unpack(half.graph, Graph, "graph")
+        label = Label(self.whole.name + f" ({role})" * bool(role), self.whole.where, self.whole)
+        return Dispatcher(label, graph, half.literals, self.settings, Uncompiled(graph.body))
+
+    def call(self, *args: Any) -> Sequence[Any]:
+        if self._signature is not None and self._signature(args) != self._traced:
+            raise Declined(None)
+        if self.plan is None:
+            results = self.dispatcher.native(list(args))
+        elif modes.in_transform():
+            raise Declined(None)
+        else:
+            with torch.no_grad():
+                results = self.dispatcher.native(list(args))
+        if results is None:
+            raise Declined(self.dispatcher.resolver.row)
+        if self._written:
+            torch.autograd.graph.increment_version([args[place] for place in self._written])
+        if self.plan is not None:
+            results = gradients.attach(self.plan, lambda: self.backward, args, results)
+        if self.forward.returned_inputs:
+            results = list(results)
+            for place, source in self.forward.returned_inputs.items():
+                results[place] = args[source]
+        return results
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        """An import would wait for a module that is half run, and whose code may wait for this."""
+        if module not in sys.modules:
+            return super().find_class(module, name)
+        return reduce(getattr, name.split("."), sys.modules[module])

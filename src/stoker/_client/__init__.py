@@ -1,1 +1,0 @@
-"""Talking to a server, and starting the embedded one. Imports no torch."""

@@ -1,0 +1,66 @@
+"""One attempt to get a variant from a server: look it up, or else have it built."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from stoker._errors import BuildError, UnreachableError
+from stoker._log import count
+from stoker._protocol import messages, signing
+from stoker._protocol.messages import BuildRequest, Variant
+from stoker._supply.http import Client
+
+_FIRST_POLL, _LONGEST_POLL = 2, 20
+
+
+@dataclass
+class Fetch:
+    client: Client
+    request: BuildRequest
+    # The platforms that would do, the best first.
+    platforms: Sequence[str]
+    # How often the graph has been called, which decides its place in the queue.
+    calls: Callable[[], int]
+    submitted: bool = False
+    # Is told what is going on, in words.
+    report: Callable[[str], object] = len
+
+    def run(self) -> tuple[Variant, dict[str, bytes]]:
+        key, public_keys = self.request.parts.key, self.client.settings.public_keys
+        found = messages.matching(self.client.lookup(key), self.platforms, self.request.hints)
+        found = signing.trusted(found, public_keys)
+        # One that needs a library which this host lacks is the last resort, for its message.
+        found.sort(key=lambda variant: bool(messages.missing_runtime(variant)))
+        variant = found[0] if found else self._build()
+        if variant.parts.key != key or not messages.matching(
+            [variant], self.platforms, self.request.hints
+        ):
+            raise UnreachableError(f"{self.client.name} answered with another graph's artifact")
+        blobs = variant.read(self.client.blob)
+        signing.check(variant, blobs, public_keys)
+        if not self.submitted:
+            count("remote_hits")
+        return variant, blobs
+
+    def _build(self) -> Variant:
+        body = messages.encode_request(self.request)
+        if len(body) > messages.MAX_BODY:
+            raise BuildError(f"the graph is larger than {messages.MAX_BODY} bytes, compressed")
+        status = self.client.submit(body)
+        count("bytes_sent", len(body))
+        if not status.stored and not self.submitted:
+            self.submitted = True
+            count("builds")
+        seconds = _FIRST_POLL
+        while status.state in ("queued", "running"):
+            doing = "building it" if status.state == "running" else "busy, and has queued its build"
+            self.report(f"{self.client.name} is {doing}")
+            # Short at first, when the count of calls still tells the server something new.
+            polled = self.client.poll(status.id, self.calls(), seconds)
+            seconds = min(seconds + _FIRST_POLL, _LONGEST_POLL)
+            if polled is None:
+                raise UnreachableError(f"{self.client.name} lost the job")
+            status = polled
+        if status.variant is None:
+            error = UnreachableError if status.transient else BuildError
+            raise error(f"the build failed: {status.reason}")
+        return status.variant

@@ -1,0 +1,1 @@
+"""How a call gets its trace: the queue of cases, the tracer, and saved traces."""

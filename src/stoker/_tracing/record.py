@@ -1,0 +1,153 @@
+"""A trace as it is saved: guards, Dynamo's bytecode and the graph, with no user's tensor."""
+
+import sys
+import types
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from stoker._protocol.key import digest
+from stoker._report.ledger import Row
+from stoker._torch.guards import identity
+
+# Raise this when a record, or anything that it pickles, changes. Older ones are then ignored.
+VERSION = 4
+# How a global of the traced frame is found again.
+Global = tuple[Literal["module", "builtins", "graph", "value"], Any]
+
+
+@dataclass
+class Half:
+    graph: bytes
+    # Tensors that the traced code spelled out, as in torch.tensor([1, 2]).
+    literals: list[Any]
+    # The sizes that it was traced at, so that a build can start before the next call.
+    symbols: tuple[int, ...]
+
+
+@dataclass
+class Forward(Half):
+    # How each weight is reached from the function, so that nothing need wait for the next call.
+    weights: dict[int, str]
+    # The outputs that are inputs, by their places.
+    returned_inputs: dict[int, int]
+    # The arguments of `overlap.signature_reader`, and what it has to give.
+    overlap: tuple[list[int], set[int], bool, Any]
+    # "prompt" or "step" for a decoder's graph.
+    role: str
+
+
+@dataclass
+class Backward(Half):
+    """The forward graph's results are its outputs, hidden bases of those, the tensors that it
+    saves and the numbers that it saves. This graph takes the numbers, tensors and gradients."""
+
+    outputs: int
+    first_saved: int
+    numbers: int
+    # The results that have gradients, each with its gradient's dimensions in the order of memory.
+    results: dict[int, list[int]]
+    # The inputs that have gradients, each with the results whose gradients it is made from.
+    inputs: dict[int, set[int]]
+    # The outputs that are views of another result, and those that are views of an input.
+    result_views: dict[int, int]
+    input_views: dict[int, int]
+    # The outputs that have no gradient.
+    detached: set[int]
+
+
+@dataclass
+class Record:
+    # Marshalled code that defines the functions of lines.py, with what they refer to.
+    guards: bytes
+    constants: list[Any]
+    # What each of their lines is about. It is marshalled, since few processes ever read it.
+    subjects: bytes
+    fingerprints: list[bytes]
+    # The fingerprint of each value that `assumed` gives.
+    assumptions: list[bytes]
+    # Marshalled code that calls the graph, and then replays the model's side effects.
+    bytecode: bytes
+    bytecode_constants: tuple[Any, ...]
+    globals: dict[str, Global]
+    forward: Forward
+    backward: Backward | None
+    # Dynamo's memory of which sizes and numbers vary. Only a tracing child unpickles it.
+    history: bytes
+
+
+@dataclass
+class Envelope:
+    """Says what has to be imported, and be the same, before the record can be unpickled."""
+
+    modules: list[str]
+    versions: dict[str, str]
+    # The digest of each source file that tracing entered, by its module.
+    sources: dict[str, str]
+    record: bytes
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.modules if name not in sys.modules]
+
+    def fits(self) -> bool:
+        """An image may ship without sources. The guards' digests of the code then stand alone."""
+        sources = source_digests(self.sources)
+        same = all(self.sources[name] == found for name, found in sources.items())
+        return same and library_versions(self.modules) == self.versions
+
+
+@dataclass(frozen=True)
+class Break:
+    """Why a function has no trace as a whole."""
+
+    reason: str
+    # Whether it reaches any module that is worth compiling.
+    has_modules: bool
+    # The digest of each source file on the stack at the break, by its module.
+    sources: dict[str, str]
+
+
+@dataclass
+class Traced:
+    """What the tracing child answers. With neither a trace nor a refusal, none was needed."""
+
+    envelope: Envelope | None = None
+    # Why the trace was not saved: it holds only in this process, or the disk refused it.
+    local: str | None = None
+    unsaved: str | None = None
+    # The call's inputs to the graph but for its weights, on which to check the native code.
+    example: list[Any] | None = None
+    # Why Dynamo has to run in the caller's process, and the traceback if that is a fault.
+    refusal: str | None = None
+    traceback: str | None = None
+    # Set in place of a refusal where the function is to run as Python.
+    broken: Break | None = None
+
+
+class Declined(Exception):
+    """A trace whose guards held has run nothing: its graph's row has no code for the call yet or,
+    without a row, the inputs share memory in another way than was traced."""
+
+    def __init__(self, row: Row | None) -> None:
+        self.row = row
+
+
+def modules_in(files: set[str]) -> list[str]:
+    """Versions stand for the sources of Python, torch and stoker."""
+    modules = [m for m in sys.modules.copy().values() if isinstance(m, types.ModuleType)]
+    found = (m for m in modules if vars(m).get("__file__") in files and identity.importable(m))
+    names = {module.__name__ for module in found if not identity.is_fixed(module)}
+    return sorted(name for name in names if name.partition(".")[0] != "stoker")
+
+
+def library_versions(modules: list[str]) -> dict[str, str]:
+    packages = {name.partition(".")[0] for name in modules} & sys.modules.keys()
+    return {name: str(vars(sys.modules[name]).get("__version__", "")) for name in sorted(packages)}
+
+
+def source_digests(modules: Iterable[str]) -> dict[str, str]:
+    files = {name: Path(vars(sys.modules[name]).get("__file__") or "") for name in modules}
+    sources = {name: file for name, file in files.items() if file.suffix == ".py"}
+    return {name: digest(file.read_bytes()) for name, file in sources.items() if file.is_file()}
