@@ -32,6 +32,10 @@ class GraphBreakError(UnsupportedError):
         self.files = files
 
 
+class CallerOnlyError(UnsupportedError):
+    """Only Dynamo in the caller's process can trace the call, or any part of it."""
+
+
 class BuildError(StokerError):
     """The server refused a job, or the job failed. Asking again would not help."""
 

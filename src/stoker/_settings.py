@@ -24,6 +24,8 @@ _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 _REPLAYING = ("reduce-overhead", "max-autotune")
 _RUNTIME_OPTIONS = ("policy", "strict", "verify", "target", "tolerance")
 TOLERANCE = 0.1
+# The options that leave weights as they are.
+UNFROZEN = {"freeze": False, "freezing": False, "precision": "full"}
 PORT = 7311
 
 

@@ -97,7 +97,7 @@ def test_a_new_trace_names_what_changed(cause, monkeypatch, tmp_path_factory):
     with only_native_calls():
         run(X)
     args, kwargs = CAUSES[cause](net, monkeypatch) or ((X,), {})
-    traces = run._stoker_call._router.table.traces
+    traces = run._stoker_call._stoker_router.table.traces
     assert causes.of_a_miss(traces, (net, args, kwargs), inner=False).endswith(cause)
 
 

@@ -92,7 +92,7 @@ def watched(home, tmp_path_factory, monkeypatch):
         with only_native_calls():
             for _ in range(5):
                 torch.testing.assert_close(run(x), net(x))
-        [guards] = run._stoker_call._router.table.traces[0]._guards
+        [guards] = run._stoker_call._stoker_router.table.traces[0]._guards
         assert guards._watch.trusted == guards._watch.read()
         yield net, run, x, guards
 

@@ -1,128 +1,150 @@
-"""A forked child that holds a snapshot of the process, and works on it when told to."""
+"""A confined child that holds a snapshot of the process, and works on it when told to."""
 
 import contextlib
+import gc
 import importlib._bootstrap
+import io
 import os
 import pickle
 import resource
+import select
 import signal
 import socket
 import sys
+import tempfile
 import threading
-import warnings
+import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from stoker._background import openmp
+import psutil
+
+from stoker._background import forking, openmp
 from stoker._background.tasks import runner
 from stoker._errors import describe
 
-TIMEOUT = 900
-# What a child may allocate beyond what it inherits.
-MAX_MEMORY = 8 << 30
+# The CPU time that a child may use, and what it may allocate beyond what it inherits.
+MAX_SECONDS, MAX_MEMORY = 900, 8 << 30
+# A child waits for nothing. One that sleeps this long wants a lock that a lost thread holds.
+_HUNG_SECONDS, _LOOK_SECONDS = 3, 0.5
+_AT_WORK = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+
+
+class Accident(Exception):
+    """A child has given no answer, which says nothing of its work."""
+
+
+class Unconfinable(Exception):
+    """This system cannot confine a child."""
 
 
 class Child:
     def __init__(self, work: Callable[[Any], object]) -> None:
-        """In the child, `work` takes what `ask` sends, and gives what `ask` returns."""
+        """In the child, `work` takes what `tell` sends, and gives what `answer` returns."""
         openmp.settle()
+        openmp.end_pool()
         self.channel, theirs = socket.socketpair()
-        with theirs, warnings.catch_warnings():
-            # Python warns of forking beside threads. `_isolate` and the timeout answer for that.
-            warnings.simplefilter("ignore", DeprecationWarning)
+        self._lock, self._is_ended = runner.lock(), False
+        self._used, self._since = 0.0, time.monotonic()
+        with open("/proc/self/statm") as sizes:
+            memory = int(sizes.read().split()[5]) * resource.getpagesize() + MAX_MEMORY
+        limits = {resource.RLIMIT_DATA: memory, resource.RLIMIT_CPU: MAX_SECONDS}
+        with theirs, runner.unforkable():
             try:
-                self.pid = os.fork()
-            except OSError:
+                self.pid = forking.confined_copy(
+                    theirs.fileno(), limits | {resource.RLIMIT_CORE: 0}
+                )
+            except BaseException:
                 self.channel.close()
                 raise
             if self.pid == 0:
-                _serve(theirs, work)
+                _serve(theirs.fileno(), work)
 
-    def ask(self, order: object) -> Any:
-        """Raises ChildProcessError if the child raises, crashes or hangs."""
+    def tell(self, order: object) -> None:
+        self._since = time.monotonic()
+        self.channel.settimeout(60)
+        # `answer` says what has happened to a child that does not listen.
+        with contextlib.suppress(OSError), runner.blocked():
+            self.channel.sendall(b"!" + pickle.dumps(order), socket.MSG_NOSIGNAL)
+
+    def answer(self, seconds: float) -> Any:
+        """Raises TimeoutError if the child is still at work after this long."""
+        deadline, waiter = time.monotonic() + seconds, select.poll()
+        waiter.register(self.channel, select.POLLIN)
+        while True:
+            with runner.blocked():
+                if waiter.poll(_LOOK_SECONDS * 1000) or self._is_ended:
+                    break
+            if self._has_hung():
+                self.end()
+                raise Accident("the tracing process hung")
+            if time.monotonic() > deadline:
+                raise TimeoutError
         try:
-            self.channel.settimeout(TIMEOUT)
-            _send(self.channel, order)
-            answer = _receive(self.channel)
-        except TimeoutError:
-            raise ChildProcessError(f"the tracing process hung for {TIMEOUT:g} s") from None
-        except (OSError, EOFError):
-            raise ChildProcessError(f"the tracing process crashed{self._cause()}") from None
-        finally:
-            self.end()
-        if isinstance(answer, ChildProcessError):
+            # Only a parent and its own child share this channel.
+            with self.channel.makefile("rb") as stream:
+                answer = pickle.load(stream)
+        except (OSError, ValueError, EOFError, pickle.UnpicklingError):
+            status = self.end()
+            if status == forking.UNCONFINED:
+                raise Unconfinable from None
+            cause = f" ({signal.strsignal(-status)})" if status < 0 else ""
+            raise Accident(f"the tracing process crashed{cause}") from None
+        self.end()
+        if isinstance(answer, Accident):
             raise answer
         return answer
 
-    def _cause(self) -> str:
-        with contextlib.suppress(ChildProcessError):
-            ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
-            if ended and ended.si_code != os.CLD_EXITED:
-                return f" ({signal.strsignal(ended.si_status)})"
-        return ""
-
-    def end(self) -> None:
+    def end(self) -> int:
+        """Gives its exit status. Nobody else can reap it, so its id is its own until then."""
+        with self._lock:
+            if self._is_ended:
+                return 0
+            self._is_ended = True
+        with contextlib.suppress(OSError):
+            self.channel.shutdown(socket.SHUT_RDWR)
         self.channel.close()
-        # Someone else may have reaped it, as a prefork server's master does. Its id is then free.
-        with contextlib.suppress(ChildProcessError, ProcessLookupError):
-            if os.waitpid(self.pid, os.WNOHANG)[0] == 0:
-                os.kill(self.pid, signal.SIGKILL)
-                os.waitpid(self.pid, 0)
+        for kill in (os.kill, os.killpg):
+            with contextlib.suppress(OSError):
+                kill(self.pid, signal.SIGKILL)
+        return os.waitstatus_to_exitcode(os.waitpid(self.pid, forking.ANY_KIND)[1])
+
+    def disown(self) -> None:
+        self._is_ended = True
+        self.channel.close()
+
+    def _has_hung(self) -> bool:
+        """A child that waits for a core has not."""
+        with contextlib.suppress(psutil.Error):
+            group = [child := psutil.Process(self.pid)]
+            group += [] if child.status() in _AT_WORK else child.children()
+            used = sum(sum(each.cpu_times()[:2]) for each in group)
+            if used != self._used or any(each.status() in _AT_WORK for each in group):
+                self._used, self._since = used, time.monotonic()
+        return time.monotonic() - self._since > _HUNG_SECONDS
 
 
-def _send(channel: socket.socket, value: object) -> None:
-    data = pickle.dumps(value)
-    channel.sendall(len(data).to_bytes(8) + data, socket.MSG_NOSIGNAL)
-
-
-def _receive(channel: socket.socket) -> Any:
-    """Only a parent and its own child share this channel."""
-    with runner.blocked(), channel.makefile("rb") as stream:
-        size = int.from_bytes(stream.read(8))
-        data = stream.read(size)
-    if not size or len(data) < size:
-        raise EOFError
-    return pickle.loads(data)
-
-
-def _serve(channel: socket.socket, work: Callable[[Any], object]) -> NoReturn:
+def _serve(channel: int, work: Callable[[Any], object]) -> NoReturn:
     try:
-        _isolate(channel.fileno())
-        channel.settimeout(None)
-        order = _receive(channel)
-        # Ends a child whose parent has gone.
-        signal.alarm(int(TIMEOUT) + 5)
+        gc.freeze()
+        gc.enable()
+        sys.settrace(None)
+        sys.setprofile(None)
+        sys.stdout = sys.stderr = io.StringIO()
+        # Libraries look for a folder that they can write to as soon as they are imported.
+        tempfile.tempdir = tempfile.tempdir or "/"
+        _forget_imports_of_other_threads()
+        with open(channel, "rb", closefd=False) as stream:
+            order = pickle.load(stream)
         try:
-            _send(channel, work(order))
+            answer = pickle.dumps(work(order))
         except BaseException as error:
-            cause = "ran out of memory" if isinstance(error, MemoryError) else describe(error)
-            _send(channel, ChildProcessError(f"the tracing process failed: {cause}"))
+            cause = "it ran out of memory" if isinstance(error, MemoryError) else describe(error)
+            answer = pickle.dumps(Accident(f"the tracing process failed: {cause}"))
+        with open(channel, "wb") as output:
+            output.write(answer)
     finally:
         os._exit(0)
-
-
-def _isolate(channel: int) -> None:
-    os.nice(19)
-    # Its own group, so that Ctrl-C and signals meant for the user's program pass it by.
-    os.setpgid(0, 0)
-    signal.set_wakeup_fd(-1)
-    for number in signal.valid_signals():
-        if callable(signal.getsignal(number)):
-            signal.signal(number, signal.SIG_DFL)
-    # A connection that the parent closes must close, and nothing may be printed or written twice.
-    null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        if descriptor not in (channel, null):
-            with contextlib.suppress(OSError):
-                os.dup2(null, descriptor)
-    sys.stdout = sys.stderr = open(null, "w")  # noqa: SIM115
-    sys.settrace(None)
-    sys.setprofile(None)
-    _forget_imports_of_other_threads()
-    with open("/proc/self/statm") as sizes:
-        limit = int(sizes.read().split()[5]) * resource.getpagesize() + MAX_MEMORY
-    with contextlib.suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 
 
 def _forget_imports_of_other_threads() -> None:

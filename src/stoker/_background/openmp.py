@@ -19,8 +19,12 @@ def settle() -> None:
     torch.ones(1, dtype=torch.float32, device="cpu").sqrt()
     # A child inherits GNU OpenMP's record of a thread pool but not the threads, and hangs in its
     # first parallel kernel. So the forking thread ends its pool first; both sides start a new one.
+    os.register_at_fork(before=end_pool)
+
+
+def end_pool() -> None:
     if pause := _function("libgomp.so.1", "omp_pause_resource_all"):
-        os.register_at_fork(before=lambda: pause(_SOFT))
+        pause(_SOFT)
 
 
 @contextlib.contextmanager

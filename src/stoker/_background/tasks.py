@@ -10,6 +10,7 @@ import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 
+from stoker._background.forking import NICENESS
 from stoker._errors import describe
 from stoker._log import failed, log
 
@@ -22,12 +23,10 @@ COMPUTE = "compute"
 _FORK_SECONDS = 30
 # Background threads work this long at a time, and then pause some times as long, up to a limit.
 _STINT, _PAUSE_FACTOR, _LONGEST_PAUSE = 0.001, 5, 0.05
-# It leaves them a tenth of a busy core. With less, one that held the GIL would stall the calls.
-_NICENESS = 10
 
 
 class Again(Exception):
-    """Raised by a task that is to be tried again after a pause."""
+    """Raised by a task that is to be tried again: after a pause, or at once in another lane."""
 
 
 class Task:
@@ -43,8 +42,6 @@ class Task:
         self.lane, self.subject, self.doing = lane, subject, doing
         self.work: Callable[[], object] | None = work
         self.urgency = 0
-        # A held task counts as work to come, but does not start.
-        self.held = False
         self.attempts = 0
         self.running = self.stalled = False
         self.due = 0.0
@@ -52,6 +49,11 @@ class Task:
     @property
     def done(self) -> bool:
         return self.work is None
+
+    @property
+    def held(self) -> bool:
+        """A held task counts as work to come, but does not start."""
+        return False
 
     def after_fork(self) -> None:
         """Called in a child, which runs the task anew unless this cancels it."""
@@ -74,15 +76,23 @@ class _Runner:
                 self.tasks += (task,)
         return task
 
-    def start(self) -> None:
+    def start(self) -> bool:
+        """False if a thread was refused. Its tasks then wait for the next start."""
         if not self.tasks:
-            return
+            return True
         with self._changed:
+            self._changed.notify_all()
             for lane in {task.lane for task in self.tasks if not task.held} - self._lanes:
                 # A daemon, so that exit is not held up by a build.
-                threading.Thread(target=self._work, args=[lane], name="stoker", daemon=True).start()
+                thread = threading.Thread(
+                    target=self._work, args=[lane], name="stoker", daemon=True
+                )
+                try:
+                    thread.start()
+                except RuntimeError:
+                    return False
                 self._lanes.add(lane)
-            self._changed.notify_all()
+        return True
 
     def cancel(self, task: Task) -> None:
         with self._changed:
@@ -101,9 +111,15 @@ class _Runner:
 
     def wait(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         """The condition is looked at again whenever a task ends or stalls."""
-        self.start()
-        with self._awaited():
-            return bool(self._changed.wait_for(condition, timeout))
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while True:
+            if not self.start():
+                for task in (task for task in self.tasks if not task.held):
+                    self.finish(task)
+            left = deadline - time.monotonic()
+            with self._awaited():
+                if (met := self._changed.wait_for(condition, min(left, 1))) or left <= 1:
+                    return bool(met)
 
     def give_way(self) -> None:
         """Pause a background thread that has had its share, unless someone is waiting.
@@ -175,12 +191,14 @@ class _Runner:
 
     def _work(self, lane: Hashable) -> None:
         # On Linux this is the thread's own priority.
-        os.nice(max(_NICENESS - os.nice(0), 0))
+        os.nice(max(NICENESS - os.nice(0), 0))
         self._stint.began = time.thread_time()
         while task := self._next(lane):
             self._resume()
             self._run(task)
             del task
+            # Its end may have freed others, or it may have moved.
+            self.start()
 
     def _next(self, lane: Hashable) -> Task | None:
         with self._changed:
@@ -196,7 +214,7 @@ class _Runner:
             return None
 
     def _run(self, task: Task) -> None:
-        again = False
+        again, lane = False, task.lane
         try:
             task.attempts += 1
             # Not through a variable, so that what the work holds is freed before anyone is told.
@@ -213,6 +231,8 @@ class _Runner:
                 task.running, task.stalled = False, again and task.attempts >= PATIENCE
                 # Not the global generator, whose stream is the user's.
                 task.due = time.monotonic() + pause * random.SystemRandom().uniform(0.5, 1)
+                if task.lane != lane:
+                    task.stalled, task.due = False, 0
                 if not again:
                     self.cancel(task)
                 self._changed.notify_all()

@@ -36,7 +36,7 @@ class ArrayRunner:
         for variant in self.manifest.variants:
             if (
                 variant.platform in platform.host_platforms()
-                and variant.parts.codegen in key.COMPATIBLE
+                and variant.parts.codegen in key.LOADS_WITHOUT_TORCH
                 and variant.parts.graph == own
             ):
                 blobs = variant.read(lambda digest: file.blob(contents.entries, digest))

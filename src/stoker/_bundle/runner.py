@@ -89,7 +89,12 @@ class Runner:
 
             return counted
         dispatcher = Dispatcher(
-            ledger.Label(name, _places.here()), self.graph, [], settings, self._uncompiled
+            ledger.Label(name, _places.here()),
+            self.graph,
+            [],
+            settings,
+            self._uncompiled,
+            prepares=True,
         )
         variants, resolver = dispatcher.bind(), dispatcher.resolver
         if settings.freezes:

@@ -3,14 +3,15 @@
 import functools
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from stoker._protocol.key import digest
 from stoker._report import ledger
+from stoker._settings import UNFROZEN, Settings
 from stoker._torch import modes, module_calls
-from stoker._tracing import breaks
+from stoker._tracing import breaks, reach
 
 if TYPE_CHECKING:
     from stoker._call.router import Router
@@ -21,11 +22,18 @@ _LEFT_ALONE = "code that runs as Python calls it under checkpoint, torch.compile
 class Descent:
     """Modules that are built alike share a router, so a block that repeats is traced once."""
 
-    def __init__(self, make: Callable[["Descent", torch.nn.Module, str], "Router"]) -> None:
+    def __init__(
+        self,
+        wrapped: object,
+        row: ledger.Row,
+        arguments: dict[str, Any],
+        settings: Settings,
+        make: "type[Router]",
+    ) -> None:
+        self.wrapped, self.row, self.arguments, self.settings = wrapped, row, arguments, settings
         self._make = make
-        # That of the outermost function, whose router sets it.
-        self.row: ledger.Row
-        self._routers: dict[str, Router] = {}
+        self._routers: dict[tuple[str, bool], Router] = {}
+        self._owned = weakref.WeakValueDictionary[int, torch.nn.Module]()
         # By a module's address, for as long as the module lives. A scrap has no router.
         self._known: dict[int, tuple[Router | None, weakref.ref[Any]]] = {}
 
@@ -49,22 +57,30 @@ class Descent:
             return known[0]
         router = None
         if not breaks.is_scrap(module):
-            build = _build(module)
-            router = self._routers.get(build) or self._routers.setdefault(
-                build, self._make(self, module, build)
+            kind = reach.build(module), not self.settings.freezes or self.owns(module)
+            router = self._routers.get(kind) or self._routers.setdefault(
+                kind, self._new_router(module, *kind)
             )
         forget = functools.partial(_forget, weakref.ref(self), id(module))
         self._known[id(module)] = router, weakref.ref(module, forget)
         return router
 
+    def owns(self, module: torch.nn.Module) -> bool:
+        """Whether the options that change weights apply to it."""
+        if self._owned.get(id(module)) is not module:
+            self._owned.update((id(m), m) for m in reach.modules([self.wrapped], owning=True))
+        return self._owned.get(id(module)) is module
+
+    def _new_router(self, module: torch.nn.Module, build: str, is_owned: bool) -> "Router":
+        arguments = {**self.arguments, "name": type(module).__qualname__.rpartition("<locals>.")[2]}
+        settings = (
+            self.settings if is_owned else replace(self.settings.unfrozen(), precision="full")
+        )
+        if not is_owned:
+            arguments["options"] = {**(arguments.get("options") or {}), **UNFROZEN}
+        return self._make(module_calls.plain_call(module), arguments, settings, (self, build))
+
 
 def _forget(descent: weakref.ref[Descent], address: int, _: object) -> None:
     if alive := descent():
         alive._known.pop(address, None)
-
-
-def _build(module: torch.nn.Module) -> str:
-    """A digest of its classes and the sizes of its weights."""
-    parts: list[object] = [(type(m).__module__, type(m).__qualname__) for m in module.modules()]
-    parts += (w.shape for w in module.parameters() if not torch.nn.parameter.is_lazy(w))
-    return digest(repr(parts).encode())

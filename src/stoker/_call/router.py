@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -10,15 +11,20 @@ import torch
 
 from stoker import _places
 from stoker._background.tasks import runner
+from stoker._call import hints
+from stoker._call.decision import Decision, Situation, decide
 from stoker._call.descent import Descent
 from stoker._call.table import Table
-from stoker._errors import RecompileError
+from stoker._errors import RecompileError, describe
+from stoker._log import failed, log
 from stoker._report import ledger
 from stoker._report.ledger import Row
-from stoker._settings import Settings
+from stoker._settings import UNFROZEN, Settings
 from stoker._torch import entry, modes, module_calls, modules
-from stoker._tracing import calls, saved
-from stoker._tracing.record import Break, Declined
+from stoker._tracing import breaks, cases, reach
+from stoker._tracing.cases import Call
+from stoker._tracing.findings import Findings
+from stoker._tracing.record import Declined, Subject
 from stoker._tracing.scheduler import MAX_CHILDREN, Scheduler, Snapshot, snapshots
 
 if TYPE_CHECKING:
@@ -39,30 +45,33 @@ class Router:
         inner: tuple[Descent, str] | None = None,
     ) -> None:
         """`inner` has the descent that calls modules through it, and how those are built."""
+        self.function, self.arguments, self.settings = function, arguments, settings
         owner = getattr(function, "__self__", function)
         named = hasattr(function, "__qualname__") and not isinstance(owner, torch.nn.Module)
         name = function.__qualname__ if named else type(owner).__qualname__
-        place = inner[1] if inner else getattr(function, "__module__", None)
-        identity = (place, name, named, arguments.get("dynamic"))
-        # Only the outermost router owns the descent, so that no cycle keeps code in memory.
-        self.descent: Descent = (
-            weakref.proxy(inner[0])
-            if inner
-            else Descent(functools.partial(_inner_router, arguments, settings))
-        )
-        self.function, self.arguments, self.settings = function, arguments, settings
         # It stands for the traces that are still to come. Each graph has a row of its own.
-        self.row = Row(arguments.get("name") or name.rpartition("<locals>.")[2])
-        self.table = Table(self.row, saved.folder(settings.home, repr(identity)), settings)
-        self.scheduler = Scheduler(self.table, function, arguments, inner is not None)
-        ledger.observe(self.table, self.row)
-        # The row that says so until there is a call. A module's two routers share one.
+        self.row = row = Row(
+            arguments.get("name") or name.rpartition("<locals>.")[2], settings.strict
+        )
+        dynamic, fullgraph = arguments.get("dynamic"), bool(arguments.get("fullgraph"))
+        subject = Subject(inner is not None, dynamic, fullgraph)
+        # Unrelated models of one class have traces of their own.
+        place = inner[1] if inner else getattr(function, "__module__", None)
+        if not inner and isinstance(owner, torch.nn.Module):
+            place = reach.build(owner)
+        self.table = Table(row, repr((place, name, named, dynamic)), settings)
+        self.findings = Findings(row)
+        self.scheduler = Scheduler(self.table, function, subject, self.findings)
+        ledger.observe(self.table, row)
+        # The row that says so until there is a call. A module's routers share one.
         self.unused: Row | None = None
         if inner:
-            self.descent.row.add_part(self.row)
+            # Only the outermost router owns the descent, so that no cycle keeps code in memory.
+            self.descent: Descent = weakref.proxy(inner[0])
+            self.descent.row.add_part(row)
         else:
-            self.descent.row, self.unused, self.row.where = self.row, self.row, _places.here()
-            self.row.excused, self.row.note = True, _NEVER_CALLED
+            self.descent = Descent(function, row, arguments, settings, Router)
+            self.unused, row.where, row.excused, row.note = row, _places.here(), True, _NEVER_CALLED
 
     def note_use(self) -> None:
         if (row := self.unused) is not None:
@@ -75,6 +84,8 @@ class Router:
         if _thread.route is not None:
             # The modules within this function are part of its trace.
             return module_calls.run(None, self.call, (args, kwargs), {})
+        if self.scheduler.was_full:
+            self.scheduler.note_room()
         if stance := entry.unusual():
             self.note_use()
             if stance in entry.EAGER:
@@ -91,8 +102,6 @@ class Router:
         function, waiting = self.function, None
         for trace in traces:
             if trace.holds(function, args, kwargs):
-                if self.scheduler.watching:
-                    self.scheduler.served((function, args, kwargs))
                 try:
                     result = trace.run(function, args, kwargs)
                 except Declined as declined:
@@ -100,8 +109,6 @@ class Router:
                     continue
                 if trace is not self.table.traces[0]:
                     self.table.put_first(trace)
-                if waiting:
-                    runner.start()
                 return result
         if waiting is None:
             return _MISS
@@ -112,11 +119,7 @@ class Router:
     def _miss(
         self, tried: object, args: tuple[Any, ...], kwargs: dict[str, Any], stance: str | None
     ) -> Any:
-        call, scheduler = (self.function, args, kwargs), self.scheduler
         self.note_use()
-        if self.settings.policy == "off":
-            row = ledger.uncompiled(self.row.name, "the policy is off", False, failure=False)
-            return self._eager(row, args, kwargs)
         if reason := entry.why_disabled():
             return self._excused(reason, args, kwargs)
         traces: Iterable[Trace] = ()
@@ -127,31 +130,69 @@ class Router:
             if inside or torch.compiler.is_compiling():
                 # The caller is being traced, or is about to be, with this function in it.
                 return self.function(*args, **kwargs)
-            if (found := scheduler.known_break(call)) and not self._why_no_fork():
-                return self._as_python(found, args, kwargs)
-            case, tensors = calls.describe(args, kwargs)
-            if case.structure not in scheduler.refused and (reason := self._why_no_fork()):
-                scheduler.take_in_process(case, reason)
-            if (refusal := scheduler.refused.get(case.structure, self.row)) is None:
-                return self._in_process(args, kwargs)
-            if stance == "fail_on_recompile":
-                raise RecompileError(f"{self.row.name} needs a trace, and the stance is {stance}")
-            if stance:
-                return self._excused(f"the stance is {stance}", args, kwargs)
-            if refusal is not self.row:
-                return self._eager(refusal, args, kwargs)
-            if reason := scheduler.why_no_more():
-                return self._eager(self._never(reason), args, kwargs)
-            snapshot = scheduler.snapshot(call, case, tensors)
-            if not self.settings.waits:
-                result = self._eager(self.row, args, kwargs, snapshot)
-                if snapshot is not None:
-                    scheduler.after_call(snapshot, call, result)
-                    if self._looks_like_inference(tensors):
-                        scheduler.hint_at_no_grad(result)
-                return result
+            decision, snapshot = self._decided((self.function, args, kwargs), stance)
+            if decision.action != "trace" or not self.settings.waits:
+                return self._act(decision, snapshot, args, kwargs)
             self._wait_for(snapshot)
             traces = self.table.traces
+        return result
+
+    def _decided(self, call: Call, stance: str | None) -> tuple[Decision, Snapshot | None]:
+        """With the child for the call, if it gets one. No fault of stoker's reaches the call."""
+        found, grad = self.findings, torch.is_grad_enabled()
+        try:
+            if grad not in found.breaks and not self.arguments.get("fullgraph"):
+                found.breaks.setdefault(grad, breaks.read(self.table.folder, call))
+            case, tensors = cases.describe(*call[1:])
+            situation = Situation(
+                self._why_no_child(),
+                found.breaks.get(grad),
+                found.in_caller.get(case.structure),
+                found.untraceable.get(case.structure),
+                stance,
+                found.traces,
+                self.arguments.get("recompile_limit"),
+                found.last_cause,
+                time.monotonic() < found.rests_until,
+            )
+            decision = decide(situation)
+            if decision.action == "caller" and not situation.in_caller:
+                found.take_in_caller(case, decision.reason)
+            traces = decision.action == "trace"
+            return decision, self.scheduler.snapshot(call, case, tensors) if traces else None
+        except Exception as error:
+            log.info("stoker: a call could not be looked at", exc_info=True)
+            return Decision(
+                "failed", f"a call could not be looked at: {type(error).__name__}"
+            ), None
+
+    def _act(
+        self, decision: Decision, snapshot: Snapshot | None, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        row, reason = self.row, decision.reason
+        match decision.action:
+            case "python":
+                row.reasons.pop("next", None)
+                row.note = f"it runs as Python, around the compiled modules it calls: {reason}"
+                return self.descent.run(self.function, args, kwargs)
+            case "caller":
+                row.reasons.pop("next", None)
+                with ledger.parts_of(row):
+                    return self._in_caller(args, kwargs)(*args, **kwargs)
+            case "raise":
+                raise RecompileError(f"{row.name} needs a trace, and {reason}")
+            case "excused":
+                return self._excused(reason, args, kwargs)
+            case "failed":
+                row = ledger.uncompiled(row.name, reason, self.settings.strict)
+        result = self._eager(row, args, kwargs, snapshot)
+        if snapshot is not None:
+            try:
+                self.scheduler.look_ahead(snapshot, (self.function, args, kwargs))
+                hints.no_grad(self.row, self.function, (args, kwargs), result)
+            except Exception as error:
+                failed(describe(error), f"a call of {row.name} could not be looked at: {error!r}")
+            runner.start()
         return result
 
     def _eager(
@@ -175,40 +216,26 @@ class Router:
             _eager.inside = outer
             self.table.import_deferred()
             if snapshot is not None:
-                snapshot.held = False
+                snapshot.in_call = False
             runner.start()
-
-    def _as_python(self, found: Break, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not found.has_modules:
-            return self._excused(found.reason, args, kwargs)
-        self.row.reasons.pop("break", None)
-        self.row.note = f"it runs as Python, around the compiled modules it calls: {found.reason}"
-        return self.descent.run(self.function, args, kwargs)
 
     def _wait_for(self, snapshot: Snapshot | None) -> None:
         if snapshot is not None:
-            snapshot.held = False
+            snapshot.in_call = False
         runner.wait(
             lambda: (
                 all(other.subject is not self.row for other in snapshots())
                 and len(snapshots()) < MAX_CHILDREN
             )
         )
+        self.scheduler.note_room()
 
     def _excused(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.compiler.is_compiling():
             ledger.excused(self.row.name, reason).eager_calls += 1
         return self.function(*args, **kwargs)
 
-    def _never(self, reason: str) -> Row:
-        return ledger.uncompiled(self.row.name, reason, self.settings.strict)
-
-    def _looks_like_inference(self, tensors: list[torch.Tensor]) -> bool:
-        model = getattr(self.function, "__self__", self.function)
-        is_in_eval = isinstance(model, torch.nn.Module) and not model.training
-        return is_in_eval and not any(tensor.requires_grad for tensor in tensors)
-
-    def _why_no_fork(self) -> str | None:
+    def _why_no_child(self) -> str | None:
         if modes.hooks_saved_tensors():
             # A recomputation after the swap would save other tensors than the eager call did.
             return "it is called under `checkpoint` or other hooks for saved tensors"
@@ -218,34 +245,27 @@ class Router:
             return "shapes_spec and isolate_recompiles need Dynamo in this process"
         return None
 
-    def _in_process(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.row.reasons.pop("in process", None)
-        known = Row.made
-        try:
-            return self._torch_compiled(*args, **kwargs)
-        finally:
-            if Row.made > known:
-                new = [row for row in list(ledger.rows) if row.number > known]
-                for row in (row for row in new if row.key or None in row.reasons):
-                    self.row.add_part(row)
+    def _in_caller(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+        """The backend freezes every module, so it may only if no stranger's comes with the call."""
+        given = (args[self.scheduler.subject.inner :], kwargs)
+        if self.settings.freezes and not all(map(self.descent.owns, reach.modules(given, True))):
+            return self._unfrozen
+        return self._torch_compiled
 
     @functools.cached_property
     def _torch_compiled(self) -> Callable[..., Any]:
+        return self._through_torch({})
+
+    @functools.cached_property
+    def _unfrozen(self) -> Callable[..., Any]:
+        return self._through_torch(UNFROZEN)
+
+    def _through_torch(self, options: dict[str, Any]) -> Callable[..., Any]:
         from stoker._capture.backend import backend
 
         given = {**self.arguments, "backend": backend}
         arguments = {name: given[name] for name in modules.compile_arguments() if name in given}
-        if arguments.get("options") and (mode := arguments.pop("mode", None)):
-            arguments["options"] = {**arguments["options"], "mode": mode}
+        if options := {**(arguments.get("options") or {}), **options}:
+            mode = arguments.pop("mode", None)
+            arguments["options"] = options | ({"mode": mode} if mode else {})
         return torch.compile(self.function, **arguments)
-
-
-def _inner_router(
-    arguments: dict[str, Any],
-    settings: Settings,
-    descent: Descent,
-    module: torch.nn.Module,
-    build: str,
-) -> Router:
-    named = {**arguments, "name": type(module).__qualname__.rpartition("<locals>.")[2]}
-    return Router(module_calls.plain_call(module), named, settings, (descent, build))

@@ -22,8 +22,8 @@ _LOADING = "a saved trace is being loaded"
 
 
 class Table:
-    def __init__(self, row: Row, folder: Path, settings: Settings) -> None:
-        self.row, self.folder, self.settings = row, folder, settings
+    def __init__(self, row: Row, identity: str, settings: Settings) -> None:
+        self.row, self.folder, self.settings = row, saved.folder(settings.home, identity), settings
         # The most recently used first.
         self.traces: tuple[Trace, ...] = ()
         # Dynamo's memory of what varies, from the latest trace.
@@ -36,16 +36,17 @@ class Table:
 
     def put_first(self, trace: "Trace") -> None:
         with self._lock:
-            # This assignment is the swap.
             self.traces = (trace, *(other for other in self.traces if other is not trace))
 
-    def open(self, envelope: Envelope, path: Path | None = None) -> "Trace":
+    def open(
+        self, envelope: Envelope, path: Path | None = None, rehearsing: bool = False
+    ) -> "Trace":
         _import_modules(envelope)
         # Imported late, so that a first call which has no trace to load does not pay for it.
         with runner.unforkable():
             from stoker._call.trace import Trace
 
-        return Trace(envelope, self.row, self.settings, path)
+        return Trace(envelope, self.row, self.settings, path, rehearsing)
 
     def everything(self) -> Iterator["Trace"]:
         """The loaded traces, and then the saved ones, each loaded only when it is reached."""

@@ -21,12 +21,13 @@ from stoker._fx.interpret import Uncompiled
 from stoker._graph import codec
 from stoker._graph.model import Graph
 from stoker._native import overlap
-from stoker._native.dispatch import Dispatcher
+from stoker._native.dispatch import Dispatcher, Interpreted
 from stoker._report.ledger import Label, Row
 from stoker._settings import Settings
 from stoker._torch import modes
 from stoker._torch.guards import causes
-from stoker._tracing.calls import Call
+from stoker._tracing import saved
+from stoker._tracing.cases import Call
 from stoker._tracing.record import Declined, Envelope, Half, Record
 
 _MAX_TWINS = 4
@@ -34,15 +35,16 @@ _MAX_TWINS = 4
 
 class Trace:
     def __init__(
-        self, envelope: Envelope, row: Row, settings: Settings, path: Path | None = None
+        self, envelope: Envelope, row: Row, settings: Settings, path: Path | None, rehearsing: bool
     ) -> None:
-        """This runs the code in the envelope, so it is only for this user's own traces."""
-        self.envelope = envelope
+        """This runs the code in the envelope, so it is only for this user's own traces. A trace
+        that is `rehearsing` runs its graphs uncompiled."""
+        self.envelope, self._unused_file = envelope, path
         self.record: Record = _Unpickler(io.BytesIO(envelope.record)).load()
-        self._graph = _Graph(self.record, row, settings)
+        self._graph = _Graph(self.record, row, settings, Interpreted if rehearsing else Dispatcher)
         self._scope = {name: self._global(*found) for name, found in self.record.globals.items()}
         # One for each set of objects that has passed for those of the trace, the latest first.
-        self._guards: tuple[Guards, ...] = (Guards(self.record, self._scope, path),)
+        self._guards: tuple[Guards, ...] = (Guards(self.record, self._scope),)
         code = marshal.loads(self.record.bytecode).replace(co_consts=self.record.bytecode_constants)
         self.run: Callable[..., Any] = types.FunctionType(code, self._scope)
 
@@ -50,6 +52,9 @@ class Trace:
         twins = False
         for guards in self._guards:
             if guards.hold(function, args, kwargs):
+                if self._unused_file:
+                    saved.mark_used(self._unused_file)
+                    self._unused_file = None
                 return True
             twins |= guards.identities.met_twin
             guards.identities.met_twin = False
@@ -120,7 +125,10 @@ class Trace:
 class _Graph:
     """What the trace's bytecode calls, in place of AOTAutograd's wrapper."""
 
-    def __init__(self, record: Record, whole: Row, settings: Settings) -> None:
+    def __init__(
+        self, record: Record, whole: Row, settings: Settings, kind: type[Dispatcher]
+    ) -> None:
+        self._kind = kind
         self.forward, self.plan, self.whole = record.forward, record.backward, whole
         self.settings = settings if self.plan is None else settings.unfrozen()
         *assumed, self._traced = self.forward.overlap
@@ -139,7 +147,7 @@ class _Graph:
     def _dispatcher(self, half: Half, role: str) -> Dispatcher:
         graph = codec.unpack(half.graph, Graph, "graph")
         label = Label(self.whole.name + f" ({role})" * bool(role), self.whole.where, self.whole)
-        return Dispatcher(label, graph, half.literals, self.settings, Uncompiled(graph.body))
+        return self._kind(label, graph, half.literals, self.settings, Uncompiled(graph.body))
 
     def call(self, *args: Any) -> Sequence[Any]:
         if self._signature is not None and self._signature(args) != self._traced:

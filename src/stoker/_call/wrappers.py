@@ -1,9 +1,7 @@
-"""What `stoker.compile` returns, which stands in for a function or a module."""
+"""What `stoker.compile` returns, which stands in for a function or another callable."""
 
-import contextlib
 import copy
 import functools
-import inspect
 import operator
 import sys
 import types
@@ -21,7 +19,12 @@ from stoker._settings import Settings
 from stoker._torch import modules
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_ROUTINES = (types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+# Python looks these up on the class, past `__getattr__`.
+_PROTOCOLS = [
+    f"__{name}__"
+    for name in "len iter contains getitem setitem delitem enter exit repr str dir eq hash".split()  # noqa: SIM905
+]
 
 
 def wrap(model: Any, arguments: dict[str, Any]) -> Any:
@@ -40,9 +43,12 @@ def wrap(model: Any, arguments: dict[str, Any]) -> Any:
     openmp.settle()
     model = original(model)
     if isinstance(model, torch.nn.Module):
-        return _wrap_module(model, arguments)
+        from stoker._call.module_wrappers import wrap_module
+
+        return wrap_module(model, arguments)
     # As for torch.compile, the outermost of `compile` and `disable` decides.
-    return Compiled(modules.innermost(model), arguments)
+    model = modules.innermost(model)
+    return (Compiled if isinstance(model, _ROUTINES) else _like(type(model)))(model, arguments)
 
 
 def original(model: Any) -> Any:
@@ -52,10 +58,10 @@ def original(model: Any) -> Any:
 
 def options_of(model: Any) -> Any:
     compiled = getattr(model, "_stoker_call", getattr(model, "__func__", model))
-    return compiled._arguments.get("options") if isinstance(compiled, Compiled) else None
+    return compiled._stoker_arguments.get("options") if isinstance(compiled, Compiled) else None
 
 
-class _Eager:
+class Eager:
     """In the router's place, where there can be no native code."""
 
     def __init__(self, function: Callable[..., Any], reason: str, settings: Settings) -> None:
@@ -69,136 +75,89 @@ class _Eager:
 
 
 class Compiled:
+    """All attributes but its own few are read from the callable, and set on it."""
+
+    _stoker_function: Callable[..., Any]
+    _stoker_arguments: dict[str, Any]
+    _stoker_router: Any
+
     def __init__(self, function: Callable[..., Any], arguments: dict[str, Any]) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self._function, self._arguments = function, arguments
         settings = _settings.for_running(arguments.get("options"), arguments.get("mode"))
-        self._router: Any
-        if reason := platform.why_not_here():
-            self._router = _Eager(function, reason, settings)
+        router: object
+        if reason := "the policy is off" if settings.policy == "off" else platform.why_not_here():
+            router = Eager(function, reason, settings)
         else:
             # It uses torch's private API, so it waits for the check of its version.
             from stoker._call.router import Router
 
-            self._router = Router(function, arguments, settings)
-        vars(self).update(modules.marks_of_a_wrapper(function, id(self)))
+            router = Router(function, arguments, settings)
+        names = (name for name in ("__module__", "__doc__") if hasattr(function, name))
+        vars(self).update(
+            {name: getattr(function, name) for name in names},
+            __wrapped__=function,
+            _stoker_function=function,
+            _stoker_arguments=arguments,
+            _stoker_router=router,
+            **modules.marks_of_a_wrapper(function, id(self)),
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Inside another trace this is just more code.
         if _is_dynamo_compiling():
-            return self._function(*args, **kwargs)
-        return self._router.call(args, kwargs)
+            return self._stoker_function(*args, **kwargs)
+        return self._stoker_router.call(args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is None or not isinstance(self._function, types.FunctionType):
+        if instance is None or not isinstance(self._stoker_function, types.FunctionType):
             return self
         return types.MethodType(self, instance)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_function"), name)
+        return getattr(object.__getattribute__(self, "_stoker_function"), name)
 
-    def __reduce__(self) -> Any:
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Methods and builtins take no attributes, and decorators set some on whatever they get.
+        if name in vars(self) or isinstance(self._stoker_function, _ROUTINES[1:]):
+            vars(self)[name] = value
+        else:
+            setattr(self._stoker_function, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if vars(self).pop(name, self) is self:
+            delattr(self._stoker_function, name)
+
+    def __reduce_ex__(self, _: object) -> Any:
         # A decorated function has given its name to this object.
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return _pickled_as(self._function)
+        return pickled_as(self._stoker_function)
 
     def __copy__(self) -> Any:
-        return Compiled(self._function, self._arguments)
+        return wrap(self._stoker_function, self._stoker_arguments)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        if isinstance(self._function, types.FunctionType):
+        if isinstance(self._stoker_function, types.FunctionType):
             return self
-        return Compiled(copy.deepcopy(self._function, memo), self._arguments)
+        return wrap(copy.deepcopy(self._stoker_function, memo), self._stoker_arguments)
 
     def _stoker_original(self) -> Callable[..., Any]:
-        return self._function
+        return self._stoker_function
 
 
-def _pickled_as(plain: object) -> tuple[Any, ...]:
+@functools.lru_cache(maxsize=256)
+def _like(kind: type) -> type[Compiled]:
+    """For an object of this class, such as a pipeline, which `isinstance` takes its wrapper for."""
+
+    def forwarded(name: str) -> Callable[..., Any]:
+        return lambda self, *args: getattr(self._stoker_function, name)(*map(original, args))
+
+    members: dict[str, Any] = {n: forwarded(n) for n in _PROTOCOLS if getattr(kind, n, None)}
+    members["__class__"] = property(lambda self: type(self._stoker_function))
+    return type(kind.__name__, (Compiled,), members)
+
+
+def pickled_as(plain: object) -> tuple[Any, ...]:
     """A saved model is the plain one, so that it loads without stoker. Files of release 78b209b
     name `wrap` and `Compiled` instead."""
     return operator.getitem, ((plain,), 0)
-
-
-def _own_methods(kind: type) -> dict[str, types.FunctionType]:
-    """The public methods that the class adds to `nn.Module`'s."""
-    members = {name: found for base in reversed(kind.__mro__) for name, found in vars(base).items()}
-    return {
-        name: found
-        for name, found in members.items()
-        if type(found) is types.FunctionType
-        and not (name.startswith("_") or hasattr(torch.nn.Module, name))
-        and not found.__code__.co_flags & _SUSPENDS
-    }
-
-
-def _descending(method: types.FunctionType) -> Callable[..., Any]:
-    """A method may go straight to submodules, past the model's own call."""
-
-    @functools.wraps(method)
-    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_dynamo_compiling() or isinstance(router := self._stoker_call._router, _Eager):
-            return method(self, *args, **kwargs)
-        router.note_use()
-        return router.descent.run(method, (self, *args), kwargs)
-
-    return run
-
-
-def _wrap_module(model: torch.nn.Module, arguments: dict[str, Any]) -> torch.nn.Module:
-    """An instance of a subclass that shares the model's `__dict__`. So attributes, `state_dict`
-    keys and `isinstance` are unchanged, and methods such as `generate` reach the compiled call."""
-    kind: Any = type(model)
-
-    # These reach the model through the instance, because a class is freed only by a collection.
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if modules.is_fx_tracing():
-            # FX looks for the module that is called among its root's, which has only this one.
-            return kind.__call__(self, *args, **kwargs)
-        return self._stoker_call(*args, **kwargs)
-
-    @functools.wraps(kind.forward)
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._stoker_forward(*args, **kwargs)
-
-    def new(_: type, /, *args: Any, **kwargs: Any) -> Any:
-        """`type(self)(...)`, as in a slice of a Sequential, makes another model, uncompiled."""
-        other = kind.__new__(kind)
-        # Without arguments the caller may be one that fills in the `__dict__` by itself.
-        with contextlib.nullcontext() if args or kwargs else contextlib.suppress(TypeError):
-            other.__init__(*args, **kwargs)
-        return other
-
-    def members(namespace: dict[str, Any]) -> None:
-        namespace.update({name: _descending(found) for name, found in _own_methods(kind).items()})
-        namespace.update(
-            __module__=kind.__module__,
-            __qualname__=kind.__qualname__,
-            __doc__=kind.__doc__,
-            __slots__=("_stoker_call", "_stoker_forward"),
-            __new__=new,
-            __call__=call,
-            forward=forward,
-            __reduce_ex__=lambda self, _: _pickled_as(original(self)),
-            __copy__=lambda self: wrap(original(self), arguments),
-            __deepcopy__=lambda self, memo: wrap(copy.deepcopy(original(self), memo), arguments),
-            _stoker_original=lambda self: self._stoker_call._function,
-            **modules.marks_of_a_wrapper(
-                property(lambda self: self._stoker_call._function), property(id)
-            ),
-        )
-
-    wrapper: torch.nn.Module = object.__new__(types.new_class(kind.__name__, (kind,), {}, members))
-    object.__setattr__(wrapper, "__dict__", model.__dict__)
-    whole, bare = (
-        Compiled(model, arguments),
-        Compiled(types.MethodType(kind.forward, model), arguments),
-    )
-    object.__setattr__(wrapper, "_stoker_call", whole)
-    object.__setattr__(wrapper, "_stoker_forward", bare)
-    if not isinstance(bare._router, _Eager):
-        bare._router.note_use()
-        bare._router.unused = whole._router.row
-    return wrapper

@@ -14,12 +14,13 @@ from stoker._graph import model
 from stoker._graph.model import Graph, Tensor
 from stoker._log import failed
 from stoker._native.frozen import NotPrepared
-from stoker._native.variants import MAX_REMEMBERED, Symbols, Variants
+from stoker._native.variants import MAX_REMEMBERED, OTHER_LAYOUT, Symbols, Variants
 from stoker._protocol import gpus
 from stoker._report.ledger import Label
 from stoker._settings import Settings
 from stoker._supply.resolver import Resolver, resolver_for
 from stoker._targets import NativeError
+from stoker._torch.tensors import uncounted_writes
 
 Uncompiled = Callable[[list[Any]], Sequence[Any]]
 # Native code that fails this often in a row where eager does not is set aside.
@@ -36,7 +37,10 @@ class Dispatcher:
         constants: list[torch.Tensor],
         settings: Settings,
         uncompiled: Uncompiled,
+        prepares: bool = False,
     ) -> None:
+        """`prepares` says whether a call waits for its weights to be prepared, whatever the policy."""
+        self.prepares = prepares or settings.waits
         self.label, self.graph, self.constants, self.settings = label, graph, constants, settings
         self.name = label.name
         # On the instance, because Dynamo's wrappers copy only that.
@@ -45,7 +49,8 @@ class Dispatcher:
         self.read_symbols = symbol_reader(graph)
         # Found at the first call, which says what GPU it is for.
         self.variants: Variants | None = None
-        self._strikes = self._struck_at = 0
+        # How often in a row native code has failed where eager did not.
+        self._strikes = 0
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         results = self.native(args)
@@ -74,10 +79,10 @@ class Dispatcher:
             failure = error
         else:
             if results is None:
-                reason = "some calls have inputs of another layout or type than was traced"
-                variants.row.fail("layout", reason)
+                variants.row.fail("layout", OTHER_LAYOUT)
             else:
                 variants.row.native_calls += 1
+                self._strikes = 0
                 args.clear()
             return results
         return self._after_error(variants, failure, args)
@@ -116,19 +121,17 @@ class Dispatcher:
             if (symbols, None) in resolver.downloads:
                 checker.expect(symbols, args)
             return None
-        if loaded.held or symbols in loaded.slow:
+        if symbols in loaded.slow:
             return None
         runner.start()
         if loaded.trials:
             # A check reads the results, which nobody may do while the user records a CUDA graph.
             if resolver.parts.gpu.startswith("sm_") and torch.cuda.is_current_stream_capturing():
                 return None
-            return checker.trial(loaded, symbols, args, self.uncompiled)
+            return checker.trial(loaded, symbols, args, self.uncompiled, self.prepares)
         if len(table.routes) >= MAX_REMEMBERED:
             table.routes.clear()
-        table.routes[symbols] = loaded.run(
-            symbols, self.settings.waits, checker.sampler(loaded, symbols)
-        )
+        table.routes[symbols] = loaded.run(symbols, self.prepares, checker.sampler(loaded, symbols))
         del args[len(args) - len(self.constants) :]
         return self.native(args)
 
@@ -140,8 +143,7 @@ class Dispatcher:
         row.eager_calls += 1
         results = self.uncompiled(args)
         reason = f"native code failed where eager did not: {describe(error)}"
-        earlier = self._strikes if self._struck_at == row.native_calls else 0
-        self._strikes, self._struck_at = earlier + (not error.lacked_memory), row.native_calls
+        self._strikes += not error.lacked_memory
         if self._strikes >= _STRIKES:
             variants.set_aside(reason)
         else:
@@ -152,6 +154,14 @@ class Dispatcher:
             raise StokerError(f"{self.name} may have updated its inputs twice: {reason}")
         row.enforce()
         return results
+
+
+class Interpreted(Dispatcher):
+    """Runs its graph uncompiled, and asks for nothing."""
+
+    def native(self, args: list[Any]) -> Sequence[Any]:
+        with uncounted_writes(args[at] for at in model.mutated_inputs(self.graph)):
+            return self.uncompiled([*args, *self.constants])
 
 
 def symbol_reader(graph: Graph) -> Callable[[list[Any]], Symbols]:

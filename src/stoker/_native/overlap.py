@@ -48,6 +48,17 @@ def span(tensor: torch.Tensor) -> int:
     return last + 1 if tensor.numel() else 0
 
 
+def copy_of(tensor: torch.Tensor, whole: bool = False) -> torch.Tensor:
+    """With the same strides and bytes. A `whole` copy has all of the storage, and the same offset."""
+    size = tensor.untyped_storage().nbytes() // tensor.itemsize if whole else span(tensor)
+    with torch.inference_mode(False), torch.no_grad():
+        memory = tensor.detach().as_strided([size], [1], 0 if whole else None)
+        # `clone` would turn a boolean's byte of 255 into 1.
+        bits = memory.view(torch.uint8) if memory.dtype == torch.bool else memory
+        offset = tensor.storage_offset() if whole else 0
+        return bits.clone().view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset)
+
+
 def layout(tensor: torch.Tensor) -> tuple[Hashable, ...]:
     return tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
 

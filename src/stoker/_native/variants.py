@@ -1,5 +1,6 @@
 """The native code that one key has in this process, as a table that calls read without a lock."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,8 +13,8 @@ from stoker._errors import BuildError, describe
 from stoker._graph import codec, expr, text
 from stoker._graph.model import Graph
 from stoker._log import log
-from stoker._native.frozen import Frozen, Sample
-from stoker._native.weights import WeakWeights
+from stoker._native.frozen import Frozen, Observer
+from stoker._native.weights import WeakWeights, identity
 from stoker._protocol import messages
 from stoker._protocol.messages import Variant
 from stoker._report import ledger
@@ -23,6 +24,7 @@ from stoker._targets import Artifact, Run
 Symbols = tuple[int, ...]
 # A bound on what a stream of new sizes or models can make a graph remember.
 MAX_REMEMBERED = 1024
+OTHER_LAYOUT = "some calls have inputs of another layout or type than was traced"
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,6 @@ class Loaded:
     precision: str
     # How many calls still have to be compared with the uncompiled graph.
     trials: int = 0
-    # Whether that is being done in the background, so that calls have to leave it alone.
-    held: bool = False
     # The sizes at which it is clearly slower than the uncompiled graph.
     slow: frozenset[Symbols] = frozenset()
 
@@ -42,10 +42,15 @@ class Loaded:
     def rounds(self) -> bool:
         return self.precision != "full"
 
-    def run(self, symbols: Symbols, wait: bool, sample: Sample | None = None) -> Run:
+    def run(self, symbols: Symbols, wait: bool, observer: Observer | None = None) -> Run:
         """`wait` says whether a call prepares the weights that it finds unprepared."""
         run, frozen = self.artifact(symbols), self.frozen
-        return run if frozen is None else lambda args: run(frozen.inputs(args, wait, sample))
+        return run if frozen is None else functools.partial(frozen.call, run, wait, observer)
+
+    def with_weights(self, symbols: Symbols, args: list[Any]) -> Run:
+        """For a check, on inputs that have the same weights as these."""
+        run, prepared = self.artifact(symbols), self.frozen.exactly(args) if self.frozen else []
+        return lambda inputs: run(inputs + prepared)
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class Variants:
         self.table = Table()
         self._lock = runner.lock()
         # Under `freeze`, the weights of the models that have come for this graph.
-        self._offered: dict[tuple[int, ...], WeakWeights] = {}
+        self._offered: dict[object, WeakWeights] = {}
 
     def load(self, variant: Variant, blobs: Mapping[str, bytes]) -> Loaded:
         if missing := messages.missing_runtime(variant):
@@ -92,7 +97,8 @@ class Variants:
         except Exception as error:
             raise BuildError(f"the artifact does not load: {describe(error)}") from error
 
-    def add(self, new: Loaded) -> None:
+    def publish(self, new: Loaded) -> None:
+        """Once it is loaded and, unless a call has to do that, checked."""
         with self._lock:
             if self.table.closed or self.table.has(new.variant):
                 return
@@ -128,7 +134,7 @@ class Variants:
         """A model's weights by their places, to be prepared for each variant that there will be."""
         if len(self._offered) >= MAX_REMEMBERED:
             self._offered.clear()
-        offered = self._offered[tuple(map(id, weights.values()))] = WeakWeights(weights.items())
+        offered = self._offered[identity(weights.values())] = WeakWeights(weights.items())
         for loaded in self.table.loaded:
             _prepare(loaded, offered)
 

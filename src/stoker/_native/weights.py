@@ -1,91 +1,91 @@
 """Noticing that weights have changed, and holding weights without keeping them alive."""
 
-import ctypes
+import time
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy
 import torch
 
-from stoker._native.overlap import span
-from stoker._torch.tensors import write_counts
+from stoker._native.overlap import layout, span
+from stoker._targets.inductor.libraries import Storages
+from stoker._torch import tensors
 
-_RUN_BYTES = 32
-# Where a weight is sampled: at its ends, and at steps of the golden ratio, which no row's length
-# or block's size lines up with.
-_SHARES = numpy.array([0, 1, *(step * 0.6180339887 % 1 for step in range(1, 15))])
-# The address space as two arrays, so that one indexing reads the samples of every weight.
-_BYTES = numpy.frombuffer(memoryview((ctypes.c_char * 2**57).from_address(1)), numpy.uint8)
-_RUNS: Any = numpy.ndarray(len(_BYTES) - _RUN_BYTES, f"V{_RUN_BYTES}", _BYTES.data, strides=1)
+# The bytes of one weight's mark, as marks.cpp writes it.
+_MARK = 24
+# The sweep reads every weight once in this many seconds. Where that would be felt, it reads this
+# many bytes for each second that calls take, and a piece more for each call.
+_SWEEP_SECONDS, _SWEEP_RATE, _PIECE = 1.0, 350e6, 1 << 18
+
+
+def checksum(weight: torch.Tensor) -> int:
+    return Storages.checksum(weight, 0, 1 << 62)
+
+
+def identity(weights: Iterable[torch.Tensor]) -> tuple[Any, ...]:
+    """Tells weights apart for as long as their storages live."""
+    stored = filter(tensors.has_storage, weights)
+    return tuple((tensors.storage_number(weight), layout(weight)) for weight in stored)
 
 
 class Stamp:
-    """What some weights held at one moment, in a form that is quick to compare.
+    """What some weights held when they were prepared.
 
-    A write through `.data` or numpy leaves no mark on a tensor, so a stamp has samples of the
-    weights' memory as well as their versions and addresses.
+    A weight's checksum is compared whenever its mark is new, as it is after any write through
+    torch. Other writes leave no mark, so the calls also go round all checksums, a piece at a time.
     """
 
-    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
-        self._marks = _marks(weights)
-        runs: list[int] = []
-        single: list[int] = []
-        for weight in filter(_is_readable, weights):
-            start, size = weight.data_ptr() - 1, span(weight) * weight.itemsize
-            if size < _RUN_BYTES:
-                single += range(start, start + size)
-            else:
-                runs += _runs_of(start, size)
-        self._runs, self._single = numpy.array(runs, int), numpy.array(single, int)
-        self._sample = self._read()
+    def __init__(self, checksums: list[int], weights: Sequence[torch.Tensor]) -> None:
+        self.checksums, self._sizes = checksums, [span(w) * w.itemsize for w in weights]
+        self._total = sum(self._sizes)
+        # The marks at which the checksums were last right.
+        self.marks = b""
+        # The sweep's weight, how far it has come in that, and the checksum so far.
+        self._swept = 0, 0, 0
+        self._due, self._then = 0.0, time.perf_counter()
 
-    def holds(self, weights: Sequence[torch.Tensor]) -> bool:
-        # The addresses go first, since only they show that the samples can still be read.
-        return _marks(weights) == self._marks and self._read() == self._sample
+    def holds(self, weights: Sequence[torch.Tensor], marks: bytes) -> bool:
+        for place, (weight, expected) in enumerate(zip(weights, self.checksums)):
+            part = slice(place * _MARK, (place + 1) * _MARK)
+            if marks[part] != self.marks[part] and checksum(weight) != expected:
+                return False
+        self.marks = marks
+        return True
 
-    @property
-    def key(self) -> Hashable:
-        return tuple(self._marks), self._sample
-
-    def _read(self) -> bytes:
-        # This tight loop waits for many cache lines at once, and the copying for one at a time.
-        _BYTES.take(self._runs, mode="clip")
-        sample: bytes = _RUNS[self._runs].tobytes()
-        return sample + _BYTES[self._single].tobytes() if len(self._single) else sample
-
-
-def _is_readable(weight: torch.Tensor) -> bool:
-    """Offloading frees a weight by shrinking its storage, and leaves its shape as it was."""
-    if not weight.is_cpu or not weight.data_ptr():
-        return False
-    end = (int(weight.storage_offset()) + span(weight)) * weight.itemsize
-    return end <= weight.untyped_storage().nbytes()
-
-
-def _marks(weights: Sequence[torch.Tensor]) -> list[int]:
-    return [*write_counts(weights), *map(torch.Tensor.data_ptr, weights)]
-
-
-def _runs_of(start: int, size: int) -> list[int]:
-    last = start + size - _RUN_BYTES
-    if size <= len(_SHARES) * _RUN_BYTES:
-        return [*range(start, last, _RUN_BYTES), last]
-    runs = start + (_SHARES * (size - _RUN_BYTES)).astype(int)
-    if not any(_RUNS[runs].tobytes().replace(b"\x80", b"")):
-        # Zeros of either sign stay zeros when a sparse weight is scaled, so find something else.
-        found = int((_BYTES[start : start + size] & 0x7F).argmax())
-        return [*runs.tolist(), min(max(start + found - _RUN_BYTES // 2, start), last)]
-    return list(runs.tolist())
+    def sweep(self, weights: Sequence[torch.Tensor], began: float) -> bool:
+        """After a call that `began` then. False if a weight has changed."""
+        now = time.perf_counter()
+        wanted = self._total * min((now - self._then) / _SWEEP_SECONDS, 1)
+        self._due += min(wanted, _SWEEP_RATE * (now - began) + _PIECE)
+        self._then = now
+        while self._due > 0:
+            place, start, found = self._swept
+            stop = min(start + max(int(self._due) & -64, _PIECE), self._sizes[place])
+            found = (found + Storages.checksum(weights[place], start, stop)) % 2**64
+            self._due -= stop - start or 1
+            is_whole = stop == self._sizes[place]
+            self._swept = ((place + 1) % len(weights), 0, 0) if is_whole else (place, stop, found)
+            if is_whole and found != self.checksums[place] != checksum(weights[place]):
+                return False
+        return True
 
 
 class WeakWeights:
-    """Weights by their places among a graph's inputs."""
+    """Weights by their places among a graph's inputs.
+
+    They are held by their storages, since a weak reference to a tensor forbids `swap_tensors`.
+    """
 
     def __init__(self, weights: Iterable[tuple[int, torch.Tensor]]) -> None:
-        self.references = {place: weakref.ref(weight) for place, weight in weights}
+        self.places = {
+            place: (weakref.ref(weight.untyped_storage()), tensors.viewer(weight))
+            for place, weight in weights
+            if tensors.has_storage(weight)
+        }
 
     def at(self, places: Iterable[int]) -> list[torch.Tensor] | None:
-        """None once the model has gone."""
-        found: list[Any] = [self.references[place]() for place in places]
-        return None if any(weight is None for weight in found) else found
+        """None once the model has gone, or has given up its memory."""
+        try:
+            return [view(storage()) for storage, view in map(self.places.__getitem__, places)]
+        except (KeyError, AttributeError, RuntimeError):
+            return None

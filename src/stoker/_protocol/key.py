@@ -12,11 +12,9 @@ from stoker._torch import versions
 
 # Raise this when the same graph would give other native code.
 # tests/protocol/test_codegen.py notices when that is due.
-CODEGEN = 4
-# Raise this too when code loads differently. Clients from here on can load each other's code, so a
-# worker builds for all of them, and an IREE bundle of any of them runs without torch.
-OLDEST_CODEGEN = 2
-COMPATIBLE = range(OLDEST_CODEGEN, CODEGEN + 1)
+CODEGEN = 5
+# IREE's code of these loads here, so such a bundle runs without torch, which could build it again.
+LOADS_WITHOUT_TORCH = range(2, CODEGEN + 1)
 
 
 def digest(data: bytes) -> str:

@@ -36,7 +36,7 @@ class Variant(msgspec.Struct, frozen=True):
     # The sizes that it was built at.
     hints: tuple[int, ...] = ()
     # Every later field goes in here, where whoever does not know it still keeps it, so that the
-    # signature holds. Clients of codegen 2 would drop it, so their variants have none.
+    # signature holds.
     more: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
     # Over all of the above.
     signature: str | msgspec.UnsetType = msgspec.UNSET

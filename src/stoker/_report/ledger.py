@@ -1,10 +1,12 @@
 """`stats` and `wait`. The ledger only observes: it keeps no model, trace or code alive."""
 
+import contextlib
+import contextvars
 import math
 import time
 import weakref
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from stoker import _places
@@ -16,17 +18,16 @@ from stoker._report.stats import COUNTERS, GraphPrediction, GraphStats, State, S
 
 # How many graphs stay listed after their models have gone.
 _MAX_RETIRED = 32
+# The causes that the next call does away with, which `strict` lets pass.
+_PASSING = {"next", "room", "mishap"}
 
 
 class Row:
     """One row of `stats().graphs`. It is pending while a task has it as its subject."""
 
-    made = 0
-
     def __init__(
         self, name: str, strict: bool = False, key: str | None = None, where: str = ""
     ) -> None:
-        self.number = Row.made = Row.made + 1
         self.name, self.strict, self.key = name, strict, key
         self.where, self.inputs = where, ""
         # Why its function was traced once more, or in parts.
@@ -87,7 +88,7 @@ class Row:
 
     def enforce(self) -> None:
         raise_warnings()
-        if self.strict and self.reasons and self.state == "eager":
+        if self.strict and self.reasons.keys() - _PASSING and self.state == "eager":
             raise StokerError(
                 f"{self.title} would stay uncompiled, and strict is on: {self.reason}"
             )
@@ -111,9 +112,22 @@ class Label(NamedTuple):
 rows: dict[Row, weakref.ref[object] | None] = {}
 _lasting: dict[Hashable, Row] = {}
 _lock = runner.lock()
+_whole = contextvars.ContextVar[Row | None]("whole", default=None)
+
+
+@contextlib.contextmanager
+def parts_of(whole: Row) -> Iterator[None]:
+    """The graphs that this thread meets meanwhile belong to the function of this row."""
+    token = _whole.set(whole)
+    try:
+        yield
+    finally:
+        _whole.reset(token)
 
 
 def observe(owner: object, row: Row) -> Row:
+    if row.key and (whole := _whole.get()):
+        whole.add_part(row)
     with _lock:
         rows[row] = weakref.ref(owner)
         _retire()
@@ -126,6 +140,8 @@ def uncompiled(name: str, reason: str, strict: bool, failure: bool = True, where
     if new and failure:
         row.fail(None, reason)
     row.reasons[None] = reason
+    if whole := _whole.get():
+        whole.add_part(row)
     return row
 
 

@@ -22,6 +22,7 @@ IDLE_SECONDS = 600
 
 
 def main(folder: Path) -> None:
+    os.chdir("/")
     lock = os.open(folder / "lock", os.O_WRONLY | os.O_CREAT, 0o600)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,12 +1,10 @@
 """Finding and starting this user's own server."""
 
-import os
 import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
+from stoker._background import forking
 from stoker._errors import UnreachableError
 from stoker._paths import runtime_dir, write_atomically
 from stoker._protocol import key
@@ -15,16 +13,6 @@ from stoker._torch import versions
 
 _START_SECONDS = 30
 _started_at: dict[Path, float] = {}
-# Runs in a short-lived child, so the server is nobody's zombie and holds none of our pipes.
-_DETACH = """
-import contextlib, os, sys
-if os.fork() == 0:
-    os.nice(19)
-    # Linux may share the CPU out among sessions first, each by a priority of its own.
-    with contextlib.suppress(OSError), open("/proc/self/autogroup", "w") as session:
-        session.write("19")
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "stoker._server.embedded", sys.argv[1]])
-"""
 
 
 def folder(settings: Settings) -> Path:
@@ -77,18 +65,7 @@ def _spawn(settings: Settings) -> None:
     if time.monotonic() < _started_at.get(place, -1e9) + 5:
         return
     _started_at[place] = time.monotonic()
-    environment = {
-        **{name: value for name, value in os.environ.items() if not name.startswith("STOKER_")},
-        "STOKER_HOME": str(settings.home),
-        "STOKER_MAX_SIZE": f"{settings.max_size}B",
-    }
+    environment = {"STOKER_HOME": str(settings.home), "STOKER_MAX_SIZE": f"{settings.max_size}B"}
     with open(place / "log", "ab") as log:
-        subprocess.run(
-            [sys.executable, "-I", "-S", "-c", _DETACH, str(place)],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            cwd="/",
-            env=environment,
-            start_new_session=True,
-        )
+        streams = (None, log.fileno(), log.fileno())
+        forking.detached("stoker._server.embedded", str(place), streams, environment)

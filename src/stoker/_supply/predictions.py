@@ -1,12 +1,11 @@
 """STOKER_PREDICT. Following a graph would hold the GIL, so another process does it."""
 
-import os
-import subprocess
-import sys
+import socket
 from collections.abc import Sequence
 
 import msgspec
 
+from stoker._background import forking
 from stoker._background.tasks import Task, runner
 from stoker._errors import StokerError, describe
 from stoker._graph import codec
@@ -16,10 +15,8 @@ from stoker._report.stats import GraphPrediction
 from stoker._settings import Settings
 
 _SECONDS = 900
+_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 _lock = runner.lock()
-_CHILD = (
-    "import os, runpy; os.nice(19); runpy.run_module('stoker._predict.child', None, '__main__')"
-)
 
 
 class Questions(msgspec.Struct):
@@ -66,15 +63,16 @@ def ask(row: Row, encoded: bytes, symbols: tuple[int, ...], settings: Settings) 
 
 def _ask(questions: Questions) -> Sequence[Answer]:
     try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-c", _CHILD],
-            input=codec.pack(questions),
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
-            capture_output=True,
-            timeout=_SECONDS,
-        )
-        if done.returncode:
-            raise StokerError(f"its process ended: {done.stderr[-300:].decode(errors='replace')}")
-        return codec.unpack(done.stdout, list[Answer], "answer")
-    except (OSError, subprocess.SubprocessError, StokerError) as error:
+        ours, theirs = socket.socketpair()
+        with ours, ours.makefile("rb") as stream:
+            with theirs:
+                streams = (theirs.fileno(), theirs.fileno(), None)
+                forking.detached("stoker._predict.child", "", streams, _ENVIRONMENT)
+            ours.settimeout(_SECONDS)
+            ours.sendall(codec.pack(questions), socket.MSG_NOSIGNAL)
+            ours.shutdown(socket.SHUT_WR)
+            if not (answer := stream.read()):
+                raise StokerError("its process ended without an answer")
+        return codec.unpack(answer, list[Answer], "answer")
+    except (OSError, StokerError) as error:
         return [Answer((), describe(error))] * len(questions.graphs)

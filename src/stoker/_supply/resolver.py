@@ -83,6 +83,8 @@ class Resolver:
         self._lookups: dict[Symbols, Task] = {}
         # By sizes and platform. A platform of None is this host's, whose code is then loaded.
         self.downloads: dict[tuple[Symbols, str | None], Task] = {}
+        # The sizes that stay uncompiled, and how many were refused in a row.
+        self._refused: set[Symbols] = set()
         self._refusals = 0
         self._predicted = not self.settings.predict
         if reason := _targets.missing(self.settings.target):
@@ -94,9 +96,9 @@ class Resolver:
             self._predicted = True
             predictions.ask(self.row, self.encoded, symbols, self.settings)
         table = self.variants.table
-        if (loaded := table.serving(symbols)) or table.closed or symbols in self.row.reasons:
+        if (loaded := table.serving(symbols)) or table.closed or symbols in self._refused:
             return loaded
-        if (symbols, None) not in self.downloads:
+        if (symbols, None) not in self.downloads and not self.checker.has_code_for(symbols):
             work = functools.partial(self._look_up, symbols)
             lookup = Task("lookup", self.row, work, "it is being looked for in the local store")
             try:
@@ -134,14 +136,16 @@ class Resolver:
     def install(self, variant: Variant, blobs: Mapping[str, bytes]) -> None:
         self.checker.admit(self.variants.load(variant, blobs))
         self._refusals = 0
-        for cause in list(self.row.reasons):
-            if isinstance(cause, tuple) and expr.hold(variant.guards, cause):
-                self.row.reasons.pop(cause, None)
+        for symbols in [each for each in self._refused.copy() if expr.hold(variant.guards, each)]:
+            self._refused.discard(symbols)
+            self.row.reasons.pop(symbols, None)
 
     def refuse(self, symbols: Symbols, reason: str) -> None:
         """These sizes stay uncompiled. Others are still asked for."""
         self._refusals += 1
-        self.row.fail(symbols if len(self.row.reasons) < MAX_REMEMBERED else "sizes", reason)
+        if has_room := len(self._refused) < MAX_REMEMBERED:
+            self._refused.add(symbols)
+        self.row.fail(symbols if has_room else "sizes", reason)
 
     def _step_up(self, reason: str, symbols: Symbols, args: list[Any]) -> None:
         label, graph = self.variants.label, self.variants.graph
@@ -217,7 +221,7 @@ class _Download(Task):
 
     def _obtain(self) -> None:
         table = self.resolver.variants.table
-        loaded = [each.variant for each in table.loaded]
+        loaded = [each.variant for each in (*self.resolver.checker.waiting, *table.loaded)]
         if table.closed or messages.matching(loaded, self.fetch.platforms, self.symbols):
             return
         runner.give_way()

@@ -23,7 +23,7 @@ Artifact = Callable[[tuple[int, ...]], Run]
 # The dtype in which each kind of Python scalar crosses to native code.
 SCALARS = {"float": "float64", "bool": "bool", "int": "int64"}
 # What a client and a worker need for each target. Artifacts load only in the version that made
-# them, so a new pin also raises key.OLDEST_CODEGEN.
+# them, so a new pin also raises key.CODEGEN, and has to keep released IREE bundles running.
 _PACKAGES = {
     "iree": ("iree-base-runtime==3.13.0", "iree-base-compiler==3.13.0"),
     "xla": ("jaxlib==0.10.2", "jaxlib==0.10.2"),

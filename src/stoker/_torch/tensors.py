@@ -1,7 +1,6 @@
 """A tensor's memory and its count of writes, and tensors inside other values."""
 
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, TypeGuard
 
@@ -12,7 +11,6 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass as has_pa
 __all__ = ["has_parts", "pytree"]
 
 _C: Any = torch._C
-_version_of = operator.attrgetter("_version")
 # Tensors that share memory have the same number, for as long as that memory lives.
 storage_number: Callable[[torch.Tensor], int] = _C._storage_address
 to_capsule: Callable[[torch.Tensor], object] = _C._to_dlpack
@@ -22,12 +20,18 @@ def has_storage(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and _C._has_storage(value)
 
 
-def write_counts(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Tensors that were made in inference mode count no writes."""
-    try:
-        return [*map(_version_of, tensors)]
-    except RuntimeError:
-        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+def viewer(tensor: torch.Tensor) -> Callable[[Any], torch.Tensor]:
+    """What makes a tensor like this one, over any storage that is large enough."""
+    dtype, layout = tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())
+    is_conj, is_neg = tensor.is_conj(), tensor.is_neg()
+
+    def view(storage: Any) -> torch.Tensor:
+        # `set_` with a layout would enlarge a storage that is too small.
+        found = torch.empty(0, dtype=dtype, device=storage.device).set_(storage).as_strided(*layout)
+        found = found.conj() if is_conj else found
+        return found._neg_view() if is_neg else found
+
+    return view
 
 
 def uncounted_writes(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[object]:

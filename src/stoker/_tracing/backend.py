@@ -1,13 +1,13 @@
 """Dynamo's backend in a tracing child. It runs AOTAutograd, and keeps as data the graphs and what
 AOTAutograd's wrapper would do around them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from stoker._errors import UnsupportedError
+from stoker._errors import CallerOnlyError, UnsupportedError
 from stoker._fx.encode import addresses_storage, encode
 from stoker._graph import caches, codec, model
 from stoker._graph.model import Graph
@@ -15,7 +15,7 @@ from stoker._native import overlap
 from stoker._native.dispatch import symbol_reader
 from stoker._supply.checks import examples
 from stoker._torch import aot, modes, symbols
-from stoker._torch.dynamo import decoders, frames
+from stoker._torch.dynamo import appends, decoders, frames
 from stoker._torch.guards import assumptions
 from stoker._torch.guards.reads import Reads
 from stoker._tracing.record import Backward, Forward
@@ -26,9 +26,12 @@ _LAZY_VIEWS = ("aten._conj.default", "aten._neg_view.default")
 class Backend:
     __name__ = "stoker"
 
-    def __init__(self, reads: Reads, axis: decoders.Axis) -> None:
-        """`axis` is that of the caches, if the call is known to be a decoder's."""
-        self.reads, self.axis = reads, axis
+    def __init__(self, reads: Reads, axis: decoders.Axis, owns: Callable[[str, Any], bool]) -> None:
+        """`axis` is that of the caches, if the call is known to be a decoder's. `owns` takes an
+        input's path and value, and says whether the user's options reach it."""
+        self.reads, self.axis, self.owns = reads, axis, owns
+        # The ids of the lists that the call changes.
+        self.lists: set[int] = set()
         self.graph: Graph | None = None
         # The inputs that grow, by their paths.
         self.growing: dict[str, torch.Tensor] = {}
@@ -41,14 +44,14 @@ class Backend:
         casts = frames.enters_autocast(module) or torch.is_autocast_enabled("cpu")
         assumptions.refuse_unguarded_code(module, casts)
         assumptions.assume_unpatched(module, self.reads)
-        self.reads.assume("switches('cpu')", what="torch's global settings")
+        self.reads.assume("precisions()", what="torch's global settings")
         self.reads.note_output("".join(getattr(part, "code", "") for part in module.modules()))
         if frames.enters_autocast(module):
             self.conditions = [
                 f"torch.get_autocast_dtype({device!r}) == {torch.get_autocast_dtype(device)}"
                 for device in ("cpu", "cuda")
             ]
-        paths = frames.input_paths(module)
+        paths, self.lists = frames.input_paths(module), appends.changed_lists()
         decoders.share_lengths(frames.traced_inputs(module), self.axis)
         halves: list[fx.GraphModule] = []
 
@@ -72,20 +75,21 @@ class Backend:
         facts: aot.Facts,
     ) -> None:
         module = halves[0]
-        graph, literals = encode(module, frozenset(facts.weights))
+        tensors = [place for place, value in enumerate(inputs) if isinstance(value, torch.Tensor)]
+        if not all(overlap.is_plain(inputs[place]) for place in tensors):
+            raise CallerOnlyError("it takes tensor subclasses")
+        weights = [
+            at for at in facts.weights if at < len(inputs) and self.owns(paths[at], inputs[at])
+        ]
+        graph, literals = encode(module, frozenset(weights))
         if len(halves) == 1 and not frames.may_read_strides():
             graph = caches.growing(graph)
         self.graph, specs = graph, zip(graph.inputs, paths, inputs)
         self.growing = {path: value for spec, path, value in specs if getattr(spec, "grows", False)}
         written = set(model.mutated_inputs(graph))
-        tensors = [place for place, value in enumerate(inputs) if isinstance(value, torch.Tensor)]
         views = set(facts.views.values())
         lazy_bits = any(node.op in _LAZY_VIEWS for node in graph.body.nodes)
         _refuse(
-            (
-                not all(overlap.is_plain(inputs[place]) for place in tensors),
-                "takes tensor subclasses",
-            ),
             (aot.is_mistraced(module), aot.MISTRACED.removeprefix("it ")),
             (facts.has_effects, "has operators with side effects"),
             (len(graph.inputs) - len(literals) != len(inputs), "writes to inputs that overlap"),
@@ -107,7 +111,7 @@ class Backend:
             graph=codec.pack(graph),
             literals=literals,
             symbols=symbol_reader(graph)(values),
-            weights={place: paths[place] for place in facts.weights},
+            weights={place: paths[place] for place in weights},
             returned_inputs=facts.returned,
             overlap=(*assumed, signature and signature(inputs)),
             role=caches.role(graph) if len(halves) == 1 else "",
@@ -124,8 +128,9 @@ def _backward(forward: fx.GraphModule, module: fx.GraphModule, facts: aot.Facts)
     inputs = [_value(node) for node in forward.graph.find_nodes(op="placeholder")]
     viewed = [(results[view], results[base]) for view, base in found.views.items()]
     viewed += [(results[view], inputs[base]) for view, base in facts.views.items()]
+    if modes.in_transform():
+        raise CallerOnlyError("it computes gradients within a transform of torch.func")
     _refuse(
-        (modes.in_transform(), "computes gradients within a transform of torch.func"),
         (model.mutated_inputs(graph), "writes to a tensor in its backward pass"),
         (symbols.symbols_from_data(values), "has gradients whose sizes depend on data"),
         (

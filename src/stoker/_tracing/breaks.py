@@ -4,9 +4,7 @@ The finding is saved beside the traces, so that the next process need not trace 
 stale one costs speed and never a result, so it is keyed loosely.
 """
 
-import contextlib
 import itertools
-import os
 import sys
 import types
 from pathlib import Path
@@ -16,10 +14,9 @@ import msgspec
 import torch
 
 from stoker._protocol.key import digest
-from stoker._settings import Settings
 from stoker._torch import modules
-from stoker._tracing import calls, saved
-from stoker._tracing.calls import Call
+from stoker._tracing import cases, reach, saved
+from stoker._tracing.cases import Call
 from stoker._tracing.record import Break, modules_in, source_digests
 
 _LOOKUPS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
@@ -52,7 +49,7 @@ def judge(call: Call, inner: bool, reason: str, files: set[str]) -> Break | None
     The function of an `inner` call takes its module first."""
     function, args, _ = call
     own: Any = args[0] if inner else function
-    found = (each for each in calls.reached(*call) if issubclass(type(each), torch.nn.Module))
+    found = reach.modules(call)
     # A `forward` method reaches its module, but never calls it.
     owner = getattr(own, "__self__", own) if getattr(own, "__name__", "") == "forward" else own
     has_modules = any(each is not owner and not is_scrap(each) for each in found)
@@ -64,7 +61,7 @@ def judge(call: Call, inner: bool, reason: str, files: set[str]) -> Break | None
 def _path(folder: Path, call: Call) -> Path:
     """By the code, classes and switches that the call reaches, whatever its arguments hold."""
     parts: list[object] = [torch.is_grad_enabled()]
-    for value in calls.reached(*call):
+    for value in cases.reached(*call):
         if type(value) is types.CodeType:
             parts += (value.co_qualname, value.co_code)
         elif type(value) is bool or issubclass(type(value), torch.nn.Module):
@@ -72,8 +69,8 @@ def _path(folder: Path, call: Call) -> Path:
     return folder / f"{digest(repr(parts).encode())}.break"
 
 
-def write(folder: Path, call: Call, found: Break, settings: Settings) -> None:
-    saved.put(_path(folder, call), msgspec.json.encode(found), settings)
+def file_of(folder: Path, call: Call, found: Break) -> tuple[Path, bytes]:
+    return _path(folder, call), msgspec.json.encode(found)
 
 
 def read(folder: Path, call: Call) -> Break | None:
@@ -86,7 +83,5 @@ def read(folder: Path, call: Call) -> Break | None:
     sources = source_digests(name for name in found.sources if name in sys.modules)
     if any(found.sources[name] != now for name, now in sources.items()):
         return None
-    # The least recently used files are evicted first.
-    with contextlib.suppress(OSError):
-        os.utime(file)
+    saved.mark_used(file)
     return found

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from stoker._log import log
-from stoker._tracing.calls import Call
+from stoker._tracing.cases import Call
 
 if TYPE_CHECKING:
     from stoker._call.trace import Trace

@@ -12,7 +12,7 @@ from stoker._report.ledger import Row
 from stoker._torch.guards import identity
 
 # Raise this when a record, or anything that it pickles, changes. Older ones are then ignored.
-VERSION = 4
+VERSION = 5
 # How a global of the traced frame is found again.
 Global = tuple[Literal["module", "builtins", "graph", "value"], Any]
 
@@ -109,14 +109,26 @@ class Break:
     sources: dict[str, str]
 
 
+@dataclass(frozen=True)
+class Subject:
+    """How a function is to be traced."""
+
+    # Whether it is the call of a module, which is its first argument.
+    inner: bool
+    dynamic: bool | None
+    fullgraph: bool
+
+
 @dataclass
 class Traced:
     """What the tracing child answers. With neither a trace nor a refusal, none was needed."""
 
     envelope: Envelope | None = None
-    # Why the trace was not saved: it holds only in this process, or the disk refused it.
+    # Why the trace holds only in this process.
     local: str | None = None
-    unsaved: str | None = None
+    # What to save, and where.
+    file: tuple[Path, bytes] | None = None
+    reads_threads: bool = False
     # The call's inputs to the graph but for its weights, on which to check the native code.
     example: list[Any] | None = None
     # Why Dynamo has to run in the caller's process, and the traceback if that is a fault.
@@ -124,6 +136,8 @@ class Traced:
     traceback: str | None = None
     # Set in place of a refusal where the function is to run as Python.
     broken: Break | None = None
+    # How its trace differs from eager.
+    wrong: str | None = None
 
 
 class Declined(Exception):

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from stoker import _settings
 from stoker._errors import CorruptError, StokerError
 from stoker._paths import write_atomically
 from stoker._settings import Settings
@@ -48,9 +49,15 @@ def read(path: Path) -> Envelope:
     return envelope
 
 
-def write(place: Path, envelope: Envelope, settings: Settings) -> None:
+def mark_used(path: Path) -> None:
+    """The least recently used files are evicted first."""
+    with contextlib.suppress(OSError):
+        os.utime(path)
+
+
+def file_of(place: Path, envelope: Envelope) -> tuple[Path, bytes]:
     data = pickle.dumps(envelope)
-    put(place / _name(data), data, settings)
+    return place / _name(data), data
 
 
 def put(file: Path, data: bytes, settings: Settings) -> None:
@@ -73,3 +80,10 @@ def _name(data: bytes) -> str:
 def _folders(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
     """The function's folder, `traces`, and STOKER_HOME."""
     return ((each, each.stat()) for each in path.parents[:3])
+
+
+if __name__ == "__main__":
+    # Standard input is the channel of a tracing child whose parent has ended.
+    os.set_blocking(0, True)
+    if found := getattr(pickle.load(sys.stdin.buffer), "file", None):
+        put(found[0], found[1], _settings.read())

@@ -11,23 +11,25 @@ import marshal
 import pickle
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from stoker._errors import UnsupportedError, describe
+from stoker._errors import CallerOnlyError, UnsupportedError, describe
 from stoker._graph import caches, ops
 from stoker._graph.model import Graph
 from stoker._torch import patches, symbols
-from stoker._torch.dynamo import calls, decoders
+from stoker._torch.dynamo import appends, calls, decoders
 from stoker._torch.guards import assumptions, conditions, identity
 from stoker._torch.guards.reads import Reads
-from stoker._tracing import frame
+from stoker._tracing import frame, reach
 from stoker._tracing.backend import Backend
 from stoker._tracing.record import (
     Envelope,
     Global,
     Record,
+    Subject,
     Traced,
     library_versions,
     modules_in,
@@ -40,12 +42,26 @@ def trace(
     tensors: list[torch.Tensor],
     varying: frozenset[int],
     history: bytes | None,
-    dynamic: bool | None,
+    subject: Subject,
     hides_gpus: bool,
 ) -> Traced:
     """`varying` numbers the dimensions of `tensors`. Raises UnsupportedError where Dynamo has to
     run in the caller's process."""
-    attempt = functools.partial(_trace, call, tensors, history, dynamic, hides_gpus)
+    dynamic = subject.dynamic
+    once = functools.partial(_trace, call, tensors, history, subject, hides_gpus)
+
+    def attempt(varying: frozenset[int], axis: decoders.Axis = None) -> tuple[Traced, Graph]:
+        traced, graph, lists = once(varying, axis)
+        while lists:
+            try:
+                with patches.applied([appends.unseen(lists)]):
+                    return once(varying, axis)[:2]
+            except appends.WasRead as read:
+                lists.remove(read.args[0])
+            except Exception:
+                break
+        return traced, graph
+
     may_decode = dynamic is None and not torch.is_grad_enabled()
     has_tokens = any(tensor.dtype in (torch.int32, torch.int64) for tensor in tensors)
 
@@ -78,18 +94,19 @@ def _trace(
     call: tuple[Any, tuple[Any, ...], dict[str, Any]],
     tensors: list[torch.Tensor],
     history: bytes | None,
-    dynamic: bool | None,
+    subject: Subject,
     hides_gpus: bool,
     varying: frozenset[int],
-    axis: decoders.Axis = None,
-) -> tuple[Traced, Graph]:
+    axis: decoders.Axis,
+) -> tuple[Traced, Graph, set[int]]:
+    """With the ids of the lists that the call changes."""
     dims = [(tensor, dim) for tensor in tensors for dim in range(tensor.dim())]
-    marked = [dims[place] for place in varying] if dynamic is None else []
+    marked = [dims[place] for place in varying] if subject.dynamic is None else []
     given, reads = dict(zip(("function", "args", "kwargs"), call)), Reads()
-    backend = Backend(reads, axis)
-    output = calls.trace(frame.call, given, backend, reads, marked, history, dynamic)
+    backend = Backend(reads, axis, _ownership(call, subject.inner))
+    output = calls.trace(frame.call, given, backend, reads, marked, history, subject.dynamic)
     if hides_gpus and reads.about_gpus:
-        raise UnsupportedError(f"it uses {reads.about_gpus}, and a forked process sees no GPU")
+        raise CallerOnlyError(f"it uses {reads.about_gpus}, and a forked process sees no GPU")
     if backend.forward is None or backend.graph is None:
         raise UnsupportedError("it has no tensor operations of its own")
     writer = output.guards
@@ -98,12 +115,14 @@ def _trace(
     reads.note_output("\n".join([repr(numbers), *writer.lines.all]))
     scope = {**conditions.NAMESPACE, "G": vars(frame), "C": writer.constants, "K": writer.objects}
     scope["L"] = given
-    assumed = assumptions.Locator(writer, reads, lambda text: eval(text, scope)).written()
+    assumptions.assume_usual_calls(writer, reads)
+    locator = assumptions.Locator(writer, reads, lambda text, more=None: eval(text, scope, more))
+    assumed = locator.written()
     names = writer.globals | _globals_read(output.bytecode)
     found = {name: _global(name, output.bytecode) for name in sorted(names) if name in vars(frame)}
     record = Record(
-        guards=marshal.dumps(writer.code(assumed)),
-        assumptions=[expected for _, expected, always in assumed if not always],
+        guards=marshal.dumps(writer.lines.code([*assumed])),
+        assumptions=[*assumed.values()],
         constants=writer.constants,
         subjects=marshal.dumps(writer.lines.subjects),
         fingerprints=writer.fingerprints,
@@ -125,7 +144,19 @@ def _trace(
     needed = writer.modules | pickler.modules | named | sources.keys()
     modules = sorted(name for name in needed if name.partition(".")[0] != "stoker")
     envelope = Envelope(modules, library_versions(modules), sources, buffer.getvalue())
-    return Traced(envelope, reads.local, example=backend.example), backend.graph
+    traced = Traced(envelope, reads.local, None, writer.reads_threads, backend.example)
+    return traced, backend.graph, backend.lists
+
+
+def _ownership(call: Any, inner: bool) -> Callable[[str, Any], bool]:
+    """Whatever comes through an argument may be a stranger's at the next call."""
+    owned = reach.owned(call[1][0] if inner else call[0])
+
+    def owns(path: str, value: Any) -> bool:
+        given = "L['args']" in path or "L['kwargs']" in path
+        return id(value) in owned and (not given or (inner and "L['args'][0]" in path))
+
+    return owns
 
 
 def _checked_constant(value: Any) -> Any:

@@ -89,8 +89,6 @@ class Offer(msgspec.Struct, frozen=True):
     targets: dict[str, str | None]
     gpus: tuple[str, ...]
     public_key: str | None
-    # The oldest client that can load its code, if that is not only its own release.
-    oldest_codegen: int | None = None
     # What keeps it from building for the GPUs that it has.
     gpu_lack: str | None = None
 
@@ -113,19 +111,13 @@ class Offer(msgspec.Struct, frozen=True):
             lacks,
             (gpus.REHEARSAL,) if gpus.rehearsing else () if gpu_lack else gpus.present(),
             public_key,
-            key.OLDEST_CODEGEN,
             gpu_lack,
         )
 
     @property
-    def _codegens(self) -> range:
-        return range(self.oldest_codegen or self.codegen, self.codegen + 1)
-
-    @property
     def queues(self) -> list[str]:
         return [
-            _queue(level, target, gpu, self.torch, codegen)
-            for codegen in self._codegens
+            _queue(level, target, gpu, self.torch, self.codegen)
             for level in reversed(self.platforms)
             for target, lack in self.targets.items()
             for gpu in ("", *self.gpus)
@@ -133,10 +125,11 @@ class Offer(msgspec.Struct, frozen=True):
         ]
 
     def objection(self, parts: key.Parts, level: str) -> str | None:
-        for name in ("system", "codegen"):
-            theirs, ours = getattr(parts, name), getattr(self, name)
-            if theirs not in (self._codegens if name == "codegen" else [ours]):
-                return f"the client's {name} is {str(theirs)[:80]}, the server's is {ours}"
+        if parts.codegen != self.codegen:
+            older = "the client" if parts.codegen < self.codegen else "the server"
+            return f"the client and the server have different releases of stoker; upgrade {older}"
+        if parts.system != self.system:
+            return f"the client's system is {parts.system[:80]}, the server's is {self.system}"
         if level not in self.platforms:
             only = ", ".join(self.platforms)
             return f"a {self.system} worker cannot build for {level[:80]!r}, only for {only}"

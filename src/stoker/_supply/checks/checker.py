@@ -2,9 +2,10 @@
 
 A call that finds no code leaves an example, on which the code is checked in the background when it
 comes. Where there is no example, the variant's first call runs both ways. Code that rounds to fewer
-bits has its error measured instead, and again on the first calls with each set of weights.
+bits has its error measured instead, and again on a sample of its calls.
 """
 
+import contextlib
 import functools
 import math
 import time
@@ -19,13 +20,13 @@ from stoker._fx import interpret
 from stoker._graph import expr, model
 from stoker._log import warn_once
 from stoker._native import pages
-from stoker._native.frozen import NotPrepared, Sample
-from stoker._native.variants import Loaded, Symbols, Variants
-from stoker._native.weights import Stamp
+from stoker._native.frozen import NotPrepared, Observer
+from stoker._native.variants import OTHER_LAYOUT, Loaded, Symbols, Variants
 from stoker._report import ledger
 from stoker._supply.checks import errors, examples, trials, verdicts
 from stoker._supply.checks.examples import Example
 from stoker._supply.checks.verdicts import Slower, Verdict
+from stoker._targets import Run
 
 # How many calls verify=True compares, and how many may be inconclusive before the default gives up.
 CALLS = 3
@@ -34,6 +35,7 @@ _SLOWER, _TIMINGS = 1.5, 5
 # A loss of fewer seconds is the fixed cost of a call, or noise.
 _NEGLIGIBLE = 50e-6
 _CHECKING = "its native code is being compared with eager"
+_MEASURING = "the error of rounding is being measured"
 
 
 class Checker:
@@ -41,6 +43,8 @@ class Checker:
         self.variants, self.graph, self.settings = variants, variants.graph, variants.settings
         self._example: Example | None = None
         self._meter = errors.Meter(variants, step_up)
+        # Code that is being checked in the background, and is in no table yet.
+        self.waiting: list[Loaded] = []
 
     @functools.cached_property
     def _unnoticed(self) -> bool:
@@ -59,50 +63,62 @@ class Checker:
         if (example := self._example) and example.symbols == symbols:
             self._example = None
 
+    def has_code_for(self, symbols: Symbols) -> bool:
+        return any(expr.hold(each.variant.guards, symbols) for each in self.waiting.copy())
+
     def admit(self, loaded: Loaded) -> None:
-        """Put newly loaded code in the table, with the checks that it still has to pass."""
+        """Publish newly loaded code: after its check, or with the trials that it still needs."""
         verify, example = self.settings.verify, self._example
-        verdict = verdicts.read(self.settings.home, loaded.variant) if verify is None else None
+        home, publish = self.settings.home, self.variants.publish
+        verdict = verdicts.read(home, loaded.variant, self.graph) if verify is None else None
         if loaded.rounds and not self._unnoticed:
-            self.variants.add(replace(loaded, trials=CALLS))
+            publish(replace(loaded, trials=CALLS))
         elif verdict is not None and (verdict.error or 0) <= self.settings.tolerance:
             if not self._rejects(verdict):
-                self.variants.add(replace(loaded, slow=self._slow_sizes(verdict)))
+                publish(replace(loaded, slow=self._slow_sizes(verdict)))
         elif example and expr.hold(loaded.variant.guards, example.symbols):
             self._example = None
-            self.variants.add(replace(loaded, trials=CALLS, held=True))
-            work = functools.partial(self._check_example, loaded, example)
+            self.waiting.append(loaded)
+            work = functools.partial(self._check_and_publish, loaded, example)
             runner.add(Task(COMPUTE, self.variants.row, work, _CHECKING))
         else:
-            self.variants.add(replace(loaded, trials=0 if verify is False else CALLS))
+            publish(replace(loaded, trials=0 if verify is False else CALLS))
 
-    def sampler(self, loaded: Loaded, symbols: Symbols) -> Sample | None:
-        if not (loaded.rounds and self._unnoticed):
+    def sampler(self, loaded: Loaded, symbols: Symbols) -> Observer | None:
+        if not loaded.rounds:
             return None
         # The table holds the result, and must not keep itself alive through it.
         sample = weakref.WeakMethod(self._sample)
-        return lambda args: alive(loaded, symbols, args) if (alive := sample()) else None
+        return lambda *call: alive(loaded, symbols, *call) if (alive := sample()) else None
 
     def trial(
-        self, loaded: Loaded, symbols: Symbols, args: list[Any], uncompiled: trials.Uncompiled
+        self,
+        loaded: Loaded,
+        symbols: Symbols,
+        args: list[Any],
+        uncompiled: trials.Uncompiled,
+        prepares: bool,
     ) -> Sequence[Any]:
         """A call that is also a check. Its results are the uncompiled graph's."""
         row, exacting = self.variants.row, self.settings.verify is True
         if loaded.frozen:
-            loaded.frozen.inputs(args, self.settings.waits)
-        native = loaded.run(symbols, wait=True)
+            loaded.frozen.find([args[place] for place in loaded.frozen.places], prepares)
+        native, began = loaded.run(symbols, wait=True), time.perf_counter()
         try:
-            outcome = trials.run(self.graph, native, uncompiled, args, exacting, loaded.rounds)
+            outcome = self._compared(loaded, native, uncompiled, args, exacting)
         except Exception:
             row.eager_calls += 1
             raise
+        self._meter.charge(time.perf_counter() - began if self._meter.has_measured else 0)
         if outcome.error is not None and not self._meter.accepts(outcome.error, symbols, args):
             row.eager_calls += 1
             return outcome.results
         verdict = Verdict(outcome.difference, error=outcome.error)
         if outcome.conclusive and not exacting:
-            verdicts.write(self.settings.home, loaded.variant, verdict)
-        if outcome.conclusive and self._rejects(verdict):
+            verdicts.write(self.settings.home, loaded.variant, self.graph, verdict)
+        if not outcome.ran:
+            row.fail("layout", OTHER_LAYOUT)
+        if not outcome.ran or (outcome.conclusive and self._rejects(verdict)):
             row.count_eager()
             return outcome.results
         row.native_calls += 1
@@ -114,49 +130,93 @@ class Checker:
                 message, f"{message}, and is used unchecked; STOKER_LOG=info says more", row.where
             )
         elif not left and outcome.ratio > _SLOWER and self._minds_speed and self._in_background:
-            example = Example(self.graph, symbols, args)
-            runner.add(Task(COMPUTE, None, lambda: self._check_example(loaded, example), _CHECKING))
+            work = functools.partial(self._time, loaded, Example(self.graph, symbols, args))
+            runner.add(Task(COMPUTE, None, work, _CHECKING))
             runner.start()
         return outcome.results
 
-    def _sample(self, loaded: Loaded, symbols: Symbols, args: list[Any]) -> None:
-        example = Example(self.graph, symbols, args)
-        if example.is_kept:
-            work = functools.partial(self._verdict, loaded, example, timed=False)
-            runner.add(Task(COMPUTE, None, work, "the error of rounding is being measured"))
+    def _compared(
+        self, loaded: Loaded, native: Run, uncompiled: Any, args: list[Any], exacting: bool
+    ) -> trials.Outcome:
+        """On these inputs and, if they prove nothing, on others too."""
+        others = None
+        if self._unnoticed and not loaded.rounds:
+            given = [at for at, spec in enumerate(self.graph.inputs) if _is_argument(spec)]
+            if others := examples.livelier(args, given):
+                written = set(model.mutated_inputs(self.graph)).difference(given)
+                others = examples.with_copies(self.graph, others, written)
+        outcome = trials.run(self.graph, native, uncompiled, args, exacting, loaded.rounds)
+        if others and outcome.conclusive and not outcome.difference:
+            # Eager may refuse values that the program never gives it.
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):
+                again = trials.run(self.graph, native, uncompiled, others, False, False)
+                outcome.difference = again.difference if again.conclusive else None
+        return outcome
+
+    def _sample(
+        self, loaded: Loaded, symbols: Symbols, args: list[Any], calls: int, began: float
+    ) -> None:
+        if not self._meter.wants_sample(calls, began, self._unnoticed):
+            return
+        began = time.perf_counter()
+        if self._unnoticed and (example := Example(self.graph, symbols, args)).is_kept:
+            work = functools.partial(self._measure, loaded, example, time.perf_counter() - began)
+            self._meter.sampling = runner.add(Task(COMPUTE, None, work, _MEASURING))
             runner.start()
-        elif self.variants.row.error is None:
+        else:
             self.variants.change(loaded.variant, trials=1)
 
-    def _check_example(self, loaded: Loaded, example: Example) -> None:
+    def _measure(self, loaded: Loaded, example: Example, seconds: float) -> None:
+        began = time.thread_time()
+        self._verdict(loaded, example, timed=False)
+        self._meter.charge(seconds + time.thread_time() - began)
+
+    def _time(self, loaded: Loaded, example: Example) -> None:
+        if verdict := self._recorded(loaded, example):
+            self.variants.change(loaded.variant, slow=self._slow_sizes(verdict))
+
+    def _check_and_publish(self, loaded: Loaded, example: Example) -> None:
+        checked = replace(loaded, trials=CALLS)
         try:
-            if (verdict := self._verdict(loaded, example, self._minds_speed)) is not None:
-                verdicts.write(self.settings.home, loaded.variant, verdict)
-                if not self._rejects(verdict):
-                    self.variants.change(loaded.variant, trials=0, slow=self._slow_sizes(verdict))
+            if verdict := self._recorded(loaded, example):
+                checked = replace(loaded, slow=self._slow_sizes(verdict))
         finally:
-            self.variants.change(loaded.variant, held=False)
+            # Code that was rejected has closed the table.
+            self.variants.publish(checked)
+            self.waiting.remove(loaded)
+
+    def _recorded(self, loaded: Loaded, example: Example) -> Verdict | None:
+        if verdict := self._verdict(loaded, example, self._minds_speed):
+            verdicts.write(self.settings.home, loaded.variant, self.graph, verdict)
+            self._rejects(verdict)
+        return verdict
 
     def _verdict(self, loaded: Loaded, example: Example, timed: bool) -> Verdict | None:
-        """None if the graph has stepped up, or if the weights went or changed meanwhile. A call is
-        then checked instead."""
-        if self.variants.table.closed or (found := example.inputs()) is None:
+        """None if the graph has stepped up, or if the weights went or frozen ones changed
+        meanwhile. A call is then checked instead."""
+        if self.variants.table.closed or (args := example.inputs()) is None:
             return None
-        (args, weights), written = found, model.mutated_inputs(self.graph)
-        held, stamp = [weight.untyped_storage() for weight in weights], Stamp(weights)
-        native = loaded.run(example.symbols, wait=True)
         uncompiled = interpret.Uncompiled(self.graph.body, _GivingWay())
-        inputs = functools.partial(examples.with_copies, self.graph, args, written)
+        written = model.mutated_inputs(self.graph)
+
+        def inputs() -> list[Any]:
+            return examples.with_copies(self.graph, args, written)
+
         try:
             # The other cores are the user's, and one thread's CPU time is safe from their load.
             with openmp.one_core():
-                if loaded.frozen:
-                    loaded.frozen.inputs(args, wait=True)
-                _ = uncompiled.program
-                outcome = trials.run(self.graph, native, uncompiled, inputs(), False, loaded.rounds)
+                native, _ = loaded.with_weights(example.symbols, args), uncompiled.program
+                outcome = self._compared(loaded, native, uncompiled, inputs(), False)
+                if outcome.difference:
+                    # An optimizer may have stepped between the two runs, and cannot reach copies.
+                    args = examples.with_copies(self.graph, args, example.lasting)
+                    native = loaded.with_weights(example.symbols, args)
+                    outcome = self._compared(loaded, native, uncompiled, inputs(), False)
                 ratio = outcome.ratio if outcome.conclusive and not outcome.difference else 0
                 if ratio > _SLOWER and timed:
                     ratio = _ratio(native, uncompiled, inputs, time.thread_time)
+                if loaded.rounds and loaded.frozen and not loaded.frozen.is_prepared(args):
+                    return None
             if ratio > _SLOWER and timed:
                 # By the clock, pauses would count.
                 unpaused = interpret.Uncompiled(self.graph.body)
@@ -166,11 +226,9 @@ class Checker:
             return None
         # This thread's temporaries lie in a heap of its own, which no call would use again.
         pages.give_back()
-        if not outcome.conclusive or not stamp.holds(weights):
-            return None
-        del held
-        if (error := outcome.error) is not None and not self._meter.accepts(
-            error, example.symbols, args
+        error = outcome.error
+        if not outcome.conclusive or not (
+            error is None or self._meter.accepts(error, example.symbols, args)
         ):
             return None
         slow = ratio > _SLOWER and timed
@@ -197,6 +255,10 @@ class Checker:
         else:
             row.note, row.excused = reason, True
         return frozenset([slower.symbols])
+
+
+def _is_argument(spec: object) -> bool:
+    return isinstance(spec, model.Tensor) and spec.role == "argument"
 
 
 class _GivingWay(interpret.Lowering):

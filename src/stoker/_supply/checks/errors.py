@@ -1,18 +1,23 @@
 """The error of code that rounds to fewer bits: measuring it, and holding it to `tolerance`."""
 
 import math
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from stoker._background.tasks import Task
 from stoker._log import warn_once
 from stoker._native.variants import Symbols, Variants
 
 StepUp = Callable[[str, Symbols, list[Any]], None]
 # Results are widened this many elements at a time, since logits can be large.
 _PIECE = 1 << 20
+# The first calls with each set of weights are sampled. Later samples get this share of the calls'
+# time, after a head start of some seconds, and leave some calls out between them.
+_FIRST_CALLS, _SHARE, _HEAD_START, _LEAST_GAP = 3, 0.015, 0.05, 32
 
 
 def error_of(rounded: Sequence[Any], full: Sequence[Any]) -> float:
@@ -53,12 +58,29 @@ def _share(ours: torch.Tensor, theirs: torch.Tensor) -> float:
 class Meter:
     def __init__(self, variants: Variants, step_up: StepUp) -> None:
         self.variants, self._step_up = variants, weakref.WeakMethod(step_up)
+        self.has_measured = False
+        # The seconds that samples may still take, and the calls since the latest.
+        self._credit, self._gap = _HEAD_START, 0
+        self.sampling: Task | None = None
+
+    def wants_sample(self, calls: int, began: float, in_background: bool) -> bool:
+        """After a call that `began` then, and brings those with its weights to `calls`."""
+        self._credit += _SHARE * (time.perf_counter() - began)
+        self._gap += 1
+        is_due = self._credit > 0 and self._gap >= _LEAST_GAP
+        is_first = calls <= (_FIRST_CALLS if in_background else 1)
+        if is_first or (is_due and (self.sampling is None or self.sampling.done)):
+            self._gap = 0
+        return not self._gap
+
+    def charge(self, seconds: float) -> None:
+        self._credit = min(self._credit, _HEAD_START) - seconds
 
     def accepts(self, error: float, symbols: Symbols, args: list[Any]) -> bool:
         """Show the error of this call, or give the graph's rounding up because of it."""
         row, settings = self.variants.row, self.variants.settings
         if error <= settings.tolerance:
-            row.error = max(error, row.error or 0)
+            row.error, self.has_measured = max(error, row.error or 0), True
             return True
         reason = (
             f"its error in {row.precision} was {error:.3g}, and the tolerance is"

@@ -8,7 +8,7 @@ import torch
 from stoker._fx import names
 from stoker._graph import model, ops
 from stoker._graph.model import Graph, Tensor
-from stoker._native.overlap import span
+from stoker._native import overlap
 from stoker._native.weights import WeakWeights
 
 # A call with more than this beside its weights is not kept, and a later call is checked instead.
@@ -20,22 +20,22 @@ class Example:
 
     def __init__(self, graph: Graph, symbols: tuple[int, ...], args: Sequence[Any]) -> None:
         self.symbols = symbols
-        lasting = lasting_places(graph)
-        self._weights = WeakWeights((place, args[place]) for place in lasting)
+        self.lasting = lasting_places(graph)
+        self._weights = WeakWeights((place, args[place]) for place in self.lasting)
         self._args = detached(graph, args)
 
     @property
     def is_kept(self) -> bool:
         return self._args is not None
 
-    def inputs(self) -> tuple[list[Any], list[torch.Tensor]] | None:
-        """All inputs, and the weights among them. None once the model has gone."""
-        places = list(self._weights.references)
+    def inputs(self) -> list[Any] | None:
+        """None once the model has gone."""
+        places = self.lasting
         weights = self._weights.at(places)
         if weights is None or self._args is None:
             return None
         found = dict(zip(places, weights))
-        return [found.get(place, arg) for place, arg in enumerate(self._args)], weights
+        return [found.get(place, arg) for place, arg in enumerate(self._args)]
 
 
 def runs_unnoticed(graph: Graph) -> bool:
@@ -58,7 +58,7 @@ def detached(graph: Graph, args: Sequence[Any]) -> list[Any] | None:
     given = [None if place in lasting else arg for place, arg in enumerate(args)]
     places = [place for place, arg in enumerate(given) if torch.is_tensor(arg)]
     try:
-        if sum(_memory(graph, given, place).nbytes for place in places) > _MAX_BYTES:
+        if sum(_bytes(graph, given, place) for place in places) > _MAX_BYTES:
             return None
         return with_copies(graph, given, places)
     except (RuntimeError, MemoryError):
@@ -69,17 +69,32 @@ def detached(graph: Graph, args: Sequence[Any]) -> list[Any] | None:
 def with_copies(graph: Graph, args: Sequence[Any], places: Collection[int]) -> list[Any]:
     """The inputs, with copies of the same layout in these places."""
     copies = list(args)
-    with torch.inference_mode(False), torch.no_grad():
-        for place in places:
-            tensor, memory = args[place], _memory(graph, args, place)
-            offset = tensor.storage_offset() - memory.storage_offset()
-            copies[place] = memory.clone().as_strided(tensor.shape, tensor.stride(), offset)
+    for place in places:
+        copies[place] = overlap.copy_of(args[place], _reaches_storage(graph, place))
     return copies
 
 
-def _memory(graph: Graph, args: Sequence[Any], place: int) -> torch.Tensor:
-    """All that the graph can reach through this input."""
-    tensor: torch.Tensor = args[place].detach()
-    if getattr(graph.inputs[place], "offset", None) is not None:
-        return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
-    return tensor.as_strided([span(tensor)], [1])
+def livelier(args: Sequence[Any], places: Collection[int]) -> list[Any] | None:
+    """Inputs with random values in these places, if each of them has only one value, as in a
+    warm-up on zeros. Wrong code is often right on those."""
+    tensors = {at: args[at] for at in places if torch.is_tensor(args[at]) and args[at].numel()}
+    if not tensors or not all(bool((t == t[(0,) * t.dim()]).all()) for t in tensors.values()):
+        return None
+    generator, changed = torch.Generator().manual_seed(0), list(args)
+    for place, tensor in tensors.items():
+        changed[place] = overlap.copy_of(tensor, whole=True)
+        memory = changed[place].as_strided([overlap.span(tensor)], [1])
+        noise = torch.randn(len(memory), generator=generator, device="cpu")
+        # 0 and 1 are in range for nearly every index.
+        memory.copy_(noise if memory.is_floating_point() or memory.is_complex() else noise > 0)
+    return changed
+
+
+def _reaches_storage(graph: Graph, place: int) -> bool:
+    return getattr(graph.inputs[place], "offset", None) is not None
+
+
+def _bytes(graph: Graph, args: Sequence[Any], place: int) -> int:
+    tensor: torch.Tensor = args[place]
+    whole = _reaches_storage(graph, place)
+    return tensor.untyped_storage().nbytes() if whole else overlap.span(tensor) * tensor.itemsize

@@ -14,6 +14,7 @@ from stoker._fx import interpret, names
 from stoker._graph import model, ops
 from stoker._graph.model import Graph
 from stoker._log import log
+from stoker._native import overlap
 from stoker._supply.checks import differences, errors
 from stoker._supply.checks.examples import with_copies
 from stoker._targets import NativeError, Run
@@ -33,6 +34,8 @@ class Outcome:
     ratio: float = 0
     # For code that rounds to fewer bits, this is measured in place of a difference.
     error: float | None = None
+    # Whether native code took the inputs.
+    ran: bool = True
 
 
 class _Tape:
@@ -64,7 +67,12 @@ class _Tape:
 
 
 def _cloned(values: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), values)
+    return pytree.tree_map_only(torch.Tensor, _copy, values)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    is_bytes = overlap.is_plain(tensor) and tensor.dtype == torch.bool
+    return overlap.copy_of(tensor) if is_bytes else tensor.detach().clone()
 
 
 def run(
@@ -136,6 +144,7 @@ def _run(
         if isinstance(ran := early or natively(), Exception):
             raise ran
         outputs, actual, outcome.ratio = *ran[:2], ran[2] / max(seconds, 1e-9)
+        outcome.ran = outputs is not None
         streams = [name for name in expected if not isinstance(name, str)]
         # Streams end apart when another thread draws meanwhile, and the results then differ too.
         if outputs is None or not all(torch.equal(actual[n], expected[n]) for n in streams):

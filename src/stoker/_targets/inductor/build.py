@@ -37,13 +37,15 @@ def build(graph: Graph, request: BuildRequest) -> Built:
     blobs = {"library": library, "manifest": codec.pack(manifest)}
     if optimised.prepare:
         blobs["prepare"] = codec.pack(optimised.prepare)
+    if optimised.prepare or "stoker::append(" in code:
+        blobs["storages"] = toolchain.storage_library(request.platform)
     if optimised.precision != "full":
         blobs["precision"] = optimised.precision.encode()
     return Built(
         blobs=blobs,
         notes={"cpp": code.encode()},
         guards=assumed.guards(),
-        needs=platform.runtime_needs(library),
+        needs=platform.runtime_needs(library + blobs.get("storages", b"")),
     )
 
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from stoker._errors import BuildError
 from stoker._protocol.key import digest
 
 _loaded: "weakref.WeakValueDictionary[str, Runtime]" = weakref.WeakValueDictionary()
@@ -26,18 +25,36 @@ class Runtime:
         with memory_file(data) as path:
             library = ctypes.PyDLL(path)
         entry = library["stoker_entry"]
-        entry.argtypes, entry.restype = (ctypes.py_object, ctypes.c_ssize_t), ctypes.py_object
+        entry.argtypes, entry.restype = (ctypes.py_object,), ctypes.py_object
         # Nothing else may keep this function, which cannot even be freed without the library.
-        self.run = entry(torch.Tensor, object.__basicsize__)
+        self.run = entry(torch.Tensor)
         self._handle = library._handle
-        if self.run is None:
-            raise BuildError("this torch lays its tensors out in a way that stoker does not know")
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit a daemon thread may still be inside.
         if not exiting() and hasattr(self, "_handle"):
             del self.run
             _ctypes.dlclose(self._handle)
+
+
+class Storages:
+    """growth.cpp and marks.cpp. The first copy that comes serves every graph, and stays."""
+
+    marks: Callable[[list[torch.Tensor]], bytes]
+    checksum: Callable[[torch.Tensor, int, int], int]
+
+    @classmethod
+    def load(cls, data: bytes) -> None:
+        """Not for two threads at once."""
+        if hasattr(cls, "checksum"):
+            return
+        with memory_file(data) as path:
+            library = ctypes.PyDLL(path, ctypes.RTLD_GLOBAL)
+        marks, checksum = library["stoker_marks"], library["stoker_checksum"]
+        marks.argtypes, marks.restype = (ctypes.py_object,), ctypes.py_object
+        checksum.argtypes = (ctypes.py_object, ctypes.c_int64, ctypes.c_int64)
+        checksum.restype = ctypes.c_uint64
+        cls.marks, cls.checksum = marks, checksum
 
 
 def runtime(data: bytes) -> Runtime:

@@ -25,6 +25,8 @@ _SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 def load(graph: Graph, blobs: Mapping[str, bytes], replays: bool) -> Artifact:
     manifest = codec.unpack(blobs["manifest"], Manifest, "manifest")
+    if "storages" in blobs:
+        libraries.Storages.load(blobs["storages"])
     library: Any = libraries.runtime(blobs["library"])
     if "model" in blobs:
         from stoker._targets.inductor import cuda

@@ -33,6 +33,8 @@ _FLAGS = (
     " -ffp-contract=off -fno-tree-loop-vectorize -ffunction-sections"
 )
 _LINKING = ("-shared", "-s", "-Wl,--gc-sections", f"-L{_TORCH / 'lib'}")
+# See runtime.cpp.
+_WRAPPING = "-Wl,--wrap=aoti_torch_get_data_ptr"
 _LIBRARIES = ("-ltorch_python", "-ltorch_cpu", "-lc10")
 _CAPABILITIES = {
     "x86-64-v3": "-DCPU_CAPABILITY_AVX2",
@@ -45,8 +47,7 @@ def compile_library(source: str, platform: str, has_fewer_bits: bool) -> bytes:
     """Builds in the current folder. Its paths stay out of the library, which is reproducible."""
     called = {f for name, files in _KERNELS.items() if f"stoker::{name}(" in source for f in files}
     objects = _objects([*_product(has_fewer_bits), *sorted(called)] if called else [])
-    for name in ("runtime", *["growth"] * ("stoker::append(" in source)):
-        objects[f"{name}.o"] = ("-c", f"{name}.cpp")
+    objects["runtime.o"] = ("-c", "runtime.cpp")
     header = (*GENERATED_FLAGS, "-x", "c++-header", "prelude.h")
     folder = _make(platform, {"prelude.h.gch": header, **objects})
     Path("graph.cpp").write_text(source)
@@ -55,7 +56,7 @@ def compile_library(source: str, platform: str, has_fewer_bits: bool) -> bytes:
         *GENERATED_FLAGS,
         *(f"-I{folder}", f"-ffile-prefix-map={folder}=.", "graph.cpp"),
         *(str(folder / name) for name in objects),
-        *(*_LINKING, *_LIBRARIES, "-o", "graph.so"),
+        *(*_LINKING, _WRAPPING, *_LIBRARIES, "-o", "graph.so"),
     )
     return Path("graph.so").read_bytes()
 
@@ -65,6 +66,14 @@ def runtime_library(platform: str) -> bytes:
     _make(platform, {"runtime.o": ("-c", "runtime.cpp")})
     folder = _make(platform, {"runtime.so": ("runtime.o", *_LINKING, *_LIBRARIES)})
     return (folder / "runtime.so").read_bytes()
+
+
+def storage_library(platform: str) -> bytes:
+    """The code that storages point to. They outlive any graph, so a client never unloads it."""
+    objects = {f"{name}.o": ("-c", f"{name}.cpp") for name in ("growth", "marks")}
+    _make(platform, objects)
+    folder = _make(platform, {"storages.so": (*objects, *_LINKING, *_LIBRARIES)})
+    return (folder / "storages.so").read_bytes()
 
 
 def timed_library(platform: str, has_fewer_bits: bool) -> Path:

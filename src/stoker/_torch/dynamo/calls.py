@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo import convert_frame, exc, pgo, utils
+from torch._dynamo import convert_frame, exc, pgo, source, symbolic_convert, utils, variables
 from torch._dynamo.eval_frame import set_enable_dynamic
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
@@ -18,10 +18,12 @@ from torch.fx.experimental import _config as shapes_config
 from stoker._errors import GraphBreakError
 from stoker._torch import module_calls
 from stoker._torch.dynamo import breaks
+from stoker._torch.guards import identity
 from stoker._torch.guards.lookups import Lookups
 from stoker._torch.guards.reads import Reads
 from stoker._torch.guards.recording import Recording
 from stoker._torch.guards.writer import Writer
+from stoker._torch.patches import applied, patching
 from stoker._torch.recurrent import tracing as recurrent
 
 # Among the globals of Dynamo's bytecode: its module of helpers, and how the graph's name starts.
@@ -70,6 +72,7 @@ def trace(
         torch_function_mode_stack_state_mgr,
         compile_context(CompileContext(convert_frame.get_compile_id({}))),
         lookups.watching(),
+        applied([_globals_without_a_module]),
     ):
         with reads.watching():
             output = _compile(function, arguments, backend)
@@ -77,6 +80,26 @@ def trace(
             output.build_guards(function.__code__, strict_error=True)
     entered = set(output.graph_capture_output().traced_code)
     return Output(output.bytecode, Writer(recording, entered, lookups), pickle.dumps(memory))
+
+
+@patching(symbolic_convert.InliningInstructionTranslator, "get_globals_source_and_value")
+def _globals_without_a_module(stock: Any) -> Any:
+    """Dynamo imports the module that a function's globals name. Under `runpy` or `exec` there is
+    none or another, so such globals are reached through their function."""
+    known: dict[int, Any] = {}
+
+    def found(frame: Any, name: str) -> Any:
+        scope = frame.f_globals
+        if identity.module_of(scope) or scope.get("__name__", "").startswith("namedtuple_"):
+            return stock(frame, name)
+        if path := getattr(frame.funcvar, "get_source", lambda: None)():
+            known[id(scope)] = source.AttrSource(path, "__globals__")
+        if id(scope) not in known:
+            return stock(frame, name)
+        variable = variables.LazyVariableTracker.create(scope, known[id(scope)])
+        return scope, variable, source.DictGetItemSource(known[id(scope)], name)
+
+    return found
 
 
 def _compile(function: Any, arguments: dict[str, Any], backend: Callable[..., Any]) -> Any:

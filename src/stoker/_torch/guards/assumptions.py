@@ -12,11 +12,14 @@ from torch import fx
 
 from stoker._errors import UnsupportedError, describe
 from stoker._torch.guards import conditions, identity
+from stoker._torch.guards.pins import Pins
 from stoker._torch.guards.reads import Assumption, Reads
 from stoker._torch.guards.writer import Writer
 from stoker._torch.tensors import pytree
 
 _MAX_STEPS = 4
+# How `operator.iadd`, say, leads to `__iadd__`, `__add__` and `__radd__`.
+_SIDES = (("", ""), ("r", ""), ("", "i"), ("r", "i"))
 _LIBRARIES = ("torch", "_operator", "operator", "math", "builtins", "einops")
 
 
@@ -51,14 +54,19 @@ def _runs_registered_code(op: Any, node: fx.Node, casts: bool) -> bool:
 def assume_unpatched(module: fx.GraphModule, reads: Reads) -> None:
     """The graph names torch's functions and methods, and AOTAutograd runs whatever has those names
     by then, as it does for all that they call."""
-    names = {name for name in dir(torch.Tensor) if re.fullmatch("__[a-z]+__", name)}
+    operators = {name for name in dir(torch.Tensor) if re.fullmatch("__[a-z]+__", name)}
+    names: set[str] = set()
     for part in module.modules():
         for node in part.graph.nodes:  # type: ignore[union-attr]
             if node.op == "call_method":
                 names.add(node.target)
             elif node.op == "call_function":
-                names.add(getattr(node.target, "__name__", ""))
-                names.update(getattr(getattr(node.target, "__code__", None), "co_names", ()))
+                names.add(name := getattr(node.target, "__name__", ""))
+                names.update(
+                    f"__{side}{name.strip('_').removeprefix(cut)}__" for side, cut in _SIDES
+                )
+                if code := getattr(node.target, "__code__", None):
+                    names.update(code.co_names, operators)
     found: dict[tuple[int, str], Any] = {}
     while names:
         name = names.pop()
@@ -71,7 +79,7 @@ def assume_unpatched(module: fx.GraphModule, reads: Reads) -> None:
                 if not identity.is_fixed(value):
                     reads.keep_local(f"{owner.__name__}.{name} is patched with code of your own")
                 elif isinstance(value, types.FunctionType) and not _is_python_only(name):
-                    names.update(value.__code__.co_names)
+                    names.update(value.__code__.co_names, operators.difference(n for _, n in found))
     reads.assume("torch_members({})", tuple(sorted(found)), what="torch's own functions")
 
 
@@ -79,17 +87,32 @@ def _is_python_only(name: str) -> bool:
     return name in ("__repr__", "__deepcopy__", "__reduce_ex__", "__format__", "__dlpack__")
 
 
+def assume_usual_calls(writer: Writer, reads: Reads) -> None:
+    """Dynamo goes straight to a module's `forward` where it finds torch's own call and no hooks."""
+    kinds = [kind for kind in writer.objects if isinstance(kind, type)]
+    for kind in (kind for kind in kinds if issubclass(kind, torch.nn.Module)):
+        for name in ("__call__", "_call_impl", "__getattr__"):
+            reads.assume(f"member({{}}, {name!r})", kind, what=f"the call of {kind.__qualname__}")
+        for name in ("forward", "forward_pre", "backward", "backward_pre"):
+            hooks = f"_global_{name}_hooks"
+            count = len(vars(torch.nn.modules.module)[hooks])
+            about = ("text", f"a global {name.replace('_', ' ')} hook was added or removed", None)
+            writer.lines.require(
+                f"len(modules['torch.nn.modules.module'].{hooks}) == {count}", about
+            )
+
+
 class Locator:
     """Expressions that give the same object in another process, once the guards have held."""
 
-    def __init__(self, writer: Writer, reads: Reads, evaluate: Callable[[str], Any]) -> None:
+    def __init__(self, writer: Writer, reads: Reads, evaluate: Callable[..., Any]) -> None:
         self.writer, self.reads, self.evaluate = writer, reads, evaluate
         self.known = {id(value): f"K[{place}]" for place, value in enumerate(writer.objects)}
         self._frontier, self._steps = list(writer.objects), 0
 
-    def written(self) -> list[tuple[str, bytes, bool]]:
-        """Each assumption's expression, its fingerprint, and whether every call checks it."""
-        found: list[tuple[str, bytes, bool]] = []
+    def written(self) -> dict[str, bytes]:
+        """Adds guards, and gives the fingerprints of the expressions that pins can stand for."""
+        found: dict[str, bytes] = {}
         waiting = [a for a in self.reads.assumptions.values() if not self._is_guarded(a)]
         # An object may be found only through another assumption's value, or through a closure.
         while waiting:
@@ -103,20 +126,29 @@ class Locator:
     def _is_guarded(self, assumption: Assumption) -> bool:
         return assumption.form == "{}" and id(assumption.objects[0]) in self.known
 
-    def _write(self, assumption: Assumption, found: list[tuple[str, bytes, bool]]) -> bool:
+    def _write(self, assumption: Assumption, found: dict[str, bytes]) -> bool:
         paths = [self._path(value) for value in assumption.objects]
         if None in paths:
             return False
         expression = assumption.form.format(*paths)
         try:
             value = self.evaluate(expression)
-            found.append((expression, identity.fingerprint(value), assumption.always))
+            if _can_pin(assumption.form, expression) and self._is_pinned(expression):
+                found[expression] = identity.fingerprint(value)
+            else:
+                about = ("value", expression, "")
+                self.writer.lines.require(self.writer.unchanged(expression, value), about)
         except Exception as error:
             self.reads.keep_local(f"it reads {assumption.what}, but {describe(error)}")
         else:
-            if not assumption.always:
+            if _can_pin(assumption.form, "") or assumption.form.startswith("{}("):
                 self._learn([(expression, value)])
         return True
+
+    def _is_pinned(self, expression: str) -> bool:
+        """Not if it is made anew at each read, as a bound method is."""
+        self.evaluate(expression, dict(zip(conditions.PINNING, conditions.pinning(pins := Pins()))))
+        return pins.hold()
 
     def _path(self, value: Any) -> str | None:
         if id(value) in self.known:
@@ -151,6 +183,11 @@ class Locator:
         for value in frontier:
             self._learn(_neighbours(self.known[id(value)], value))
         return self._steps <= _MAX_STEPS
+
+
+def _can_pin(form: str, expression: str) -> bool:
+    """What is reached from the call may be another object at each call."""
+    return (form == "{}" or form.startswith(conditions.PINNING)) and "L[" not in expression
 
 
 def _neighbours(path: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -15,15 +15,15 @@ from typing import Any
 
 import torch
 
-from stoker._torch import switches
 from stoker._torch.guards import identity
 from stoker._torch.guards.identity import fingerprint
+from stoker._torch.guards.pins import ABSENT, UNPINNED, Pins
 from stoker._torch.module_calls import ungated
 
 _C: Any = torch._C
 _guards = _C._dynamo.guards
 UNBOUND = object()
-ABSENT = NotImplemented
+PINNING = ("member", "outline", "behaviour", "torch_members")
 TORCH_NAMESPACES: tuple[Any, ...] = (
     *(torch.Tensor, torch, torch.nn.functional),
     *(torch.linalg, torch.special, torch.fft),
@@ -64,21 +64,20 @@ class Identities:
         return self.objects[place] is value
 
 
-class DictContents:
-    """Stands in for a guard on a dictionary's version, which differs in every process."""
+class Unchanged:
+    """Whether a value has a fingerprint. That is worked out only when something in it is new."""
 
-    def __init__(self, expected: list[bytes]) -> None:
-        self.expected, self.version = expected, -1
+    def __init__(self, expected: bytes) -> None:
+        self.expected = expected
+        self._known: tuple[object, Pins] = UNBOUND, UNPINNED
 
-    def __call__(self, value: dict[Any, Any]) -> bool:
-        version = _guards.dict_version(value)
-        if version != self.version and dict_contents(value) == self.expected:
-            self.version = version
-        return bool(version == self.version)
-
-
-def dict_contents(value: dict[Any, Any]) -> list[bytes]:
-    return [fingerprint((key, tuple(v) if isinstance(v, tuple) else v)) for key, v in value.items()]
+    def __call__(self, value: object) -> bool:
+        known, pins = self._known
+        if value is known and pins.hold():
+            return True
+        if is_same := fingerprint(value, pins := Pins()) == self.expected:
+            self._known = value, pins
+        return is_same
 
 
 def dispatch_keys(keys: Any) -> int:
@@ -183,13 +182,11 @@ def class_member(kind: type, name: str) -> Any:
     return getattr(function, "__func__", function)
 
 
-def member(holder: Any, name: str) -> Any:
+def member(holder: Any, name: str, pins: Pins = UNPINNED) -> Any:
     """An attribute, or ABSENT. That of a class is taken as it was written, and is not run."""
     if not isinstance(holder, type):
-        return getattr(holder, name, ABSENT)
-    bases = (*holder.__mro__, *type(holder).__mro__)
-    found = next((vars(base)[name] for base in bases if name in vars(base)), ABSENT)
-    found = ungated(found)
+        return pins.attribute(holder, name)
+    found = ungated(pins.inherited(holder, name))
     if type(found) is types.FunctionType and identity.is_fixed(found):
         # Importing Dynamo swaps some of torch's methods for others of its own.
         return found if name not in ("__init__", "__setstate__") else "torch's"
@@ -197,19 +194,35 @@ def member(holder: Any, name: str) -> Any:
     return type(found) if opaque else found
 
 
-def outline(holder: Any, name: str) -> Any:
+def outline(holder: Any, name: str, pins: Pins = UNPINNED) -> Any:
     """The same, but only the type of a value, which has a guard of its own or was not used."""
-    found = member(holder, name)
+    found = member(holder, name, pins)
     return found if found is ABSENT or isinstance(found, _READABLE) else type(found).__qualname__
 
 
-def behaviour(function: types.FunctionType) -> tuple[Any, ...]:
-    return function, function.__defaults__, function.__kwdefaults__, identity.cells(function)
+def behaviour(function: types.FunctionType, pins: Pins = UNPINNED) -> tuple[Any, ...]:
+    defaults = (pins.attribute(function, name) for name in ("__defaults__", "__kwdefaults__"))
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):
+            pins.attribute(cell, "cell_contents")
+    return function, *defaults, identity.cells(function)
 
 
-def torch_members(names: Sequence[tuple[int, str]]) -> str:
-    found = (member(TORCH_NAMESPACES[place], name) for place, name in names)
+def torch_members(names: Sequence[tuple[int, str]], pins: Pins = UNPINNED) -> str:
+    found = (member(TORCH_NAMESPACES[place], name, pins) for place, name in names)
     return repr([(identity.is_fixed(each), getattr(each, "__name__", "")) for each in found])
+
+
+def pinning(pins: Pins) -> list[Callable[..., Any]]:
+    """In the order of PINNING."""
+    return [functools.partial(NAMESPACE[name], pins=pins) for name in PINNING]
+
+
+def precisions() -> tuple[str, ...]:
+    """Those of the switches that Dynamo does not guard, read quickly."""
+    read = _C._get_fp32_precision_getter
+    found = read("mkldnn", "matmul"), read("mkldnn", "conv"), read("mkldnn", "rnn")
+    return *found, _C._get_deterministic_fill_uninitialized_memory()
 
 
 def namespace(
@@ -234,7 +247,7 @@ NAMESPACE: dict[str, Any] = {
     "ungated": ungated,
     "behaviour": behaviour,
     "torch_members": torch_members,
-    "switches": switches.read,
+    "precisions": precisions,
     "torch": torch,
     "math": math,
     "inf": math.inf,

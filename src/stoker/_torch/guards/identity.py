@@ -23,6 +23,8 @@ from typing import Any
 import torch
 
 from stoker._errors import UnsupportedError
+from stoker._torch.guards.pins import HEAP_TYPE as HEAP_TYPE
+from stoker._torch.guards.pins import UNPINNED, Pins
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(...), type(NotImplemented))
 _PRINTABLE = (
@@ -38,23 +40,23 @@ _MAX_DEPTH = 8
 _MAX_ITEMS = 1024
 # The digest of each set of methods, with their code, which keeps its addresses from being reused.
 _classes: dict[tuple[tuple[str, int], ...], tuple[str, object]] = {}
-HEAP_TYPE = 1 << 9
+
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 
 
-def fingerprint(value: object) -> bytes:
+def fingerprint(value: object, pins: Pins = UNPINNED) -> bytes:
     """Raises UnsupportedError for an object that nothing but its address identifies."""
-    return _digest(_text(value, 0))
+    return _digest(_text(value, 0, pins))
 
 
 def _digest(text: str) -> bytes:
     return hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16]
 
 
-def _text(value: Any, depth: int) -> str:
+def _text(value: Any, depth: int, pins: Pins = UNPINNED) -> str:
     def of(*parts: object) -> str:
-        return f"{type(value).__name__}({','.join(_text(part, depth + 1) for part in parts)})"
+        return f"{type(value).__name__}({','.join(_text(part, depth + 1, pins) for part in parts)})"
 
     if type(value) in _PLAIN:
         return repr(value)
@@ -69,7 +71,8 @@ def _text(value: Any, depth: int) -> str:
     if isinstance(value, types.ModuleType):
         return of(value.__name__)
     if isinstance(value, types.FunctionType):
-        return of(value.__module__, value.__qualname__, is_fixed(value) or value.__code__)
+        code = pins.attribute(value, "__code__")
+        return of(value.__module__, value.__qualname__, is_fixed(code) or code)
     if isinstance(value, types.BuiltinFunctionType):
         return of(value.__module__, value.__qualname__)
     if isinstance(value, types.MethodType):
@@ -98,10 +101,12 @@ def _text(value: Any, depth: int) -> str:
         return of(*value.parameters.values())
     if type(value) in _CONTAINERS and len(value) > _MAX_ITEMS:
         raise UnsupportedError(f"a guard holds a {type(value).__name__} of {len(value)} items")
-    if type(value) in (tuple, list, torch.Size):
+    if type(value) in _CONTAINERS:
+        pins.contents(value)
+    if type(value) in (tuple, list, torch.Size) or is_named_tuple(value):
         return of(*value)
     if type(value) in (set, frozenset):
-        return of(*sorted(_text(item, depth + 1) for item in value))
+        return of(*sorted(_text(item, depth + 1, pins) for item in value))
     if type(value) in (dict, collections.OrderedDict, types.MappingProxyType):
         return of(*value.keys(), *value.values())
     if is_plain_instance(value):
@@ -127,6 +132,10 @@ def is_fixed(value: object) -> bool:
     package = name.partition(".")[0]
     named = isinstance(value, _NAMED) or inspect.isroutine(value)
     return named and (package == "torch" or package in sys.stdlib_module_names)
+
+
+def is_named_tuple(value: object) -> bool:
+    return isinstance(value, tuple) and hasattr(type(value), "_fields")
 
 
 def is_dynamos(value: object) -> bool:

@@ -25,8 +25,6 @@ class Value:
     children: list["Value"] = field(default_factory=list)
     leaves: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list)
     variable: str = ""
-    # Whether a Watch notices when another object comes to stand here.
-    steady: bool = False
 
 
 class Recording:

@@ -6,7 +6,6 @@ unsaveable, so no guard is dropped.
 
 import builtins
 import contextlib
-import ctypes
 import dis
 import inspect
 import re
@@ -16,8 +15,8 @@ from typing import Any
 
 import torch
 
-from stoker._errors import UnsupportedError
-from stoker._torch.guards import causes, conditions, identity, lookups, steady
+from stoker._errors import CallerOnlyError, UnsupportedError
+from stoker._torch.guards import causes, conditions, identity, lookups
 from stoker._torch.guards.lines import Lines
 from stoker._torch.guards.recording import Recording, Value
 from stoker._torch.modules import COMPILED_CALL
@@ -64,7 +63,7 @@ _LEAVES = {
     "add_float_is_nan_guard": "type({0}) is float and {0} != {0}",
     "add_complex_is_nan_guard": "type({0}) is complex and {0} != {0}",
     "add_length_check_guard": "len({0}) == {1}",
-    "add_dict_length_check_guard": "dict.__len__({0}) == {1}",
+    "add_dict_length_check_guard": "len({0}) == {1}",
     "add_no_hasattr_guard": "not hasattr({0}, {1})",
     "add_dual_level_match_guard": "torch.autograd.forward_ad._current_level == {1}",
     "add_fake_tensor_match_guard": "torch._C._is_fake_tensor({0}) == {1}",
@@ -91,6 +90,7 @@ class Writer:
     ) -> None:
         self.recording, self.traced_code, self.lookups = recording, traced_code, found
         self.lines = Lines()
+        self.reads_threads = any("get_num_threads" in code.co_names for code in traced_code)
         self.constants: list[Any] = []
         # What the guards hold by identity, and the fingerprint of each.
         self.objects: list[Any] = []
@@ -116,19 +116,10 @@ class Writer:
             path, _, rest = expression.partition(".stride()")
             if not (path in any_strides and re.match(r"\[\d+\] == ", rest)):
                 self._expression(expression)
-        self.lines.end_arguments()
         self._in_model = True
         self._group([value for value in root.children if not _is_argument(value)])
         for name, args in self.recording.relations:
             self._relation(name, args)
-
-    def code(self, assumptions: list[tuple[str, bytes, bool]]) -> types.CodeType:
-        """`assumed` gives the values that are compared only once."""
-        for expression, expected, always in assumptions:
-            if always:
-                about = ("value", expression, "")
-                self.lines.require(f"fingerprint({expression}) == {expected!r}", False, about)
-        return self.lines.code([expression for expression, _, always in assumptions if not always])
 
     def constant(self, value: object) -> str:
         if type(value) in (str, int, bool, type(None)):
@@ -136,17 +127,25 @@ class Writer:
         self.constants.append(value)
         return f"C[{len(self.constants) - 1}]"
 
+    def unchanged(self, expression: str, value: object) -> str:
+        """The condition that the expression still gives the like of this value."""
+        if value is None or type(value) is bool:
+            return f"({expression}) is {value}"
+        if identity.is_literal(value):
+            return f"exactly({expression}, {self.constant(value)})"
+        return f"{self.constant(conditions.Unchanged(identity.fingerprint(value)))}({expression})"
+
     def _quickly(self, check: object, arguments: str) -> str:
         name = self.constant(check)
         return f"{name}.quick({arguments}) or {name}({arguments})"
 
-    def _require(self, condition: str, value: Value, is_steady: bool = False) -> None:
+    def _require(self, condition: str, value: Value) -> None:
         example, source = (value.arguments.get(name) for name in ("example_value", "source"))
         if value.variable:
             about = ("value", str(source), causes.brief(example))
-            self.lines.require(condition, is_steady, about, value.variable)
+            self.lines.require(condition, about, value.variable)
         else:
-            self.lines.require(condition, False, _ABOUT_MODES)
+            self.lines.require(condition, _ABOUT_MODES)
 
     def _group(self, values: list[Value]) -> None:
         for value in values:
@@ -154,7 +153,7 @@ class Writer:
         if self._tensors:
             variables, specs, paths = zip(*self._tensors)
             condition = self._quickly(conditions.Tensors(specs), ", ".join(variables))
-            self.lines.require(condition, False, ("tensors", paths, specs), *variables)
+            self.lines.require(condition, ("tensors", paths, specs), *variables)
             self._tensors = []
 
     def _visit(self, value: Value, parent: Value) -> None:
@@ -163,22 +162,12 @@ class Writer:
             # Dynamo's stand-ins for builtins, which eager never runs. torch's version covers them.
             return
         access = self._access(value, parent)
-        if access in (*_LOCALS, "G"):
-            value.variable, value.steady = access, access == "G"
-        else:
-            value.steady = parent.steady and steady.is_stored(value, parent)
-            value.variable = self.lines.assign(access, value.steady)
-            named = value.accessor == "dict_getitem_manager" and type(value.arguments["key"]) is str
-            if value.steady and named and issubclass(type(example), torch.Tensor):
-                self.lines.add_tensor(value.variable, parent.variable, value.arguments["key"])
-        if self._in_model and not value.steady and issubclass(type(example), torch.nn.Module):
-            value.steady = True
-            self.lines.add_root(value.variable)
-        if value.arguments["guard_manager_enum"].name == "DICT_GUARD_MANAGER":
-            self._same(f"type({value.variable})", type(example), value, value.steady)
+        value.variable = access if access in (*_LOCALS, "G") else self.lines.assign(access)
+        is_dictionary = value.arguments["guard_manager_enum"].name == "DICT_GUARD_MANAGER"
+        if is_dictionary:
+            self._same(f"type({value.variable})", type(example), value)
             if not self._by_key(value):
-                is_steady = value.steady and steady.is_container(example)
-                self._require(f"len({value.variable}) == {len(example)}", value, is_steady)
+                self._require(f"len({value.variable}) == {len(example)}", value)
         if value.accessor == "code_manager":
             self._same_globals(parent)
         self._leaves(value)
@@ -219,6 +208,8 @@ class Writer:
         if parent.variable == "G":
             self.globals.add(str(key))
         holder = parent.arguments.get("example_value")
+        if value.accessor == "get_generic_dict_manager" and _has_usual_lookup(holder):
+            form = "{0}.__dict__"
         if value.accessor == "dict_getitem_manager" and isinstance(holder, dict):
             if type(holder).__getitem__ is not dict.__getitem__:
                 form = "dict.__getitem__({0}, {1})"
@@ -241,9 +232,9 @@ class Writer:
         scope = getattr(holder.arguments.get("example_value"), "__globals__", {})
         if module := identity.module_of(scope):
             is_same = f"{holder.variable}.__globals__ is {self.module(module)}.__dict__"
-            self._require(is_same, holder, holder.steady)
+            self._require(is_same, holder)
 
-    def _same(self, expression: str, expected: object, value: Value | str, is_steady: bool) -> None:
+    def _same(self, expression: str, expected: object, value: Value | str) -> None:
         """`value` is the one that it is about, or else the name of a method."""
         if id(expected) not in self._places:
             self._places[id(expected)] = len(self.fingerprints)
@@ -252,9 +243,9 @@ class Writer:
         place = self._places[id(expected)]
         condition = f"{expression} is K[{place}] or bind({place}, {expression})"
         if isinstance(value, str):
-            self.lines.require(condition, is_steady, ("value", value, ""))
+            self.lines.require(condition, ("value", value, ""))
         else:
-            self._require(condition, value, is_steady)
+            self._require(condition, value)
         if isinstance(expected, type) and expected not in self._classes:
             self._classes.add(expected)
             self._same_methods(f"K[{place}]", expected)
@@ -268,29 +259,27 @@ class Writer:
                     plain = isinstance(vars(base)[name], types.FunctionType)
                     form = "getattr({}, {!r})" if plain else "class_member({}, {!r})"
                     method = form.format(expression, name)
-                    if self._in_model:
-                        self.lines.watch(expression, method)
                     named = f"{kind.__qualname__}.{name}"
-                    self._same(f"{method}.__code__", function.__code__, named, self._in_model)
+                    self._same(f"{method}.__code__", function.__code__, named)
             seen.update(vars(base))
 
     def _leaves(self, value: Value) -> None:
         for name, args in value.leaves:
-            is_steady = value.steady and steady.is_steady(
-                name, value.arguments.get("example_value")
-            )
             if condition := self._leaf(value, name, args):
                 source = str(value.arguments.get("source"))
                 if "_contains_" in name:
                     key = args[1] if type(args[1]) in (str, int) else "a key"
-                    self.lines.require(condition, is_steady, ("key", source, (bool(args[0]), key)))
+                    self.lines.require(condition, ("key", source, (bool(args[0]), key)))
                 elif name == "add_global_state_guard":
-                    self.lines.require(condition, False, ("state", "", args[0].__getstate__()))
+                    self.lines.require(condition, ("state", "", args[0].__getstate__()))
                 else:
-                    self._require(condition, value, is_steady)
+                    self._require(condition, value)
 
     def _leaf(self, value: Value, name: str, args: tuple[Any, ...]) -> str | None:
-        variable, first = value.variable, args[0]
+        variable, first, example = value.variable, args[0], value.arguments.get("example_value")
+        if self._in_model and re.search("dimension_marking|dynamic_indices", name):
+            # A mark on a weight changes no result.
+            return None
         if name in _LEAVES:
             return _LEAVES[name].format(variable, repr(first))
         for pattern, form in _CHECKS.items() if name == "add_lambda_guard" else ():
@@ -298,22 +287,24 @@ class Writer:
                 return form.format(variable, found[1])
         match name.removeprefix("add_").removesuffix("_guard"):
             case "type_match":
-                is_tensor = issubclass(_at(first), torch.Tensor)
-                self._same(f"type({variable})", _at(first), value, value.steady and not is_tensor)
+                self._same(f"type({variable})", _with_id(first, type(example)), value)
             case "id_match":
-                self._same(variable, _at(first), value, value.steady)
+                self._same(variable, _with_id(first, example), value)
             case "equals_match" if type(first) in (int, str):
                 return f"type({variable}) is {type(first).__name__} and {variable} == {first!r}"
+            case "equals_match" if type(first) is float and first:
+                return f"type({variable}) is float and {variable} == {self.constant(first)}"
             case "equals_match":
                 return f"exactly({variable}, {self.constant(first)})"
+            case "dict_contains" if type(example) is dict:
+                return f"{self.constant(args[1])} {'in' if first else 'not in'} {variable}"
             case "dict_contains" | "set_contains":
                 holds = "dict.__contains__" if "dict" in name else f"type({variable}).__contains__"
                 return f"{holds}({variable}, {self.constant(args[1])}) is {bool(first)}"
             case "mapping_keys":
                 return f"list({variable}.keys()) == {self.constant(list(first.keys()))}"
             case "dict_version":
-                contents = conditions.DictContents(conditions.dict_contents(first))
-                return f"{self.constant(contents)}({variable})"
+                return self.unchanged(variable, first)
             case "dispatch_key_set":
                 return f"dispatch_keys({variable}) == {conditions.dispatch_keys(first)}"
             case "tensor_match":
@@ -322,11 +313,12 @@ class Writer:
                 marked = f"marks_fit({variable}, {self.constant(first)}, {self.constant(args[2])})"
                 return f"MARKS.isdisjoint({variable}.__dict__) or {marked}"
             case "global_state":
-                any_threads = not any("get_num_threads" in c.co_names for c in self.traced_code)
-                return self._quickly(conditions.GlobalState(first.__getstate__(), any_threads), "")
+                return self._quickly(
+                    conditions.GlobalState(first.__getstate__(), not self.reads_threads), ""
+                )
             case "torch_function_mode_stack" | "default_device":
                 if _C._len_torch_function_stack():
-                    raise UnsupportedError("a torch function mode or default device is active")
+                    raise CallerOnlyError("a torch function mode or default device is active")
                 return "not torch._C._len_torch_function_stack()"
             case "ordered_dict_order":
                 return f"dict_order({variable}) == {tuple(first)}"
@@ -340,7 +332,7 @@ class Writer:
     ) -> None:
         # A later flag lets the tensor be on any rank's GPU. Asking for the traced one is stricter.
         (kind, keys), variable = rest[3:5], value.variable
-        self._same(f"type({variable})", kind, value, value.steady)
+        self._same(f"type({variable})", kind, value)
         if any(tensor is other for other in self._any_strides.values()):
             strides = [None] * len(strides)
         facts = (str(tensor.dtype), str(tensor.device), tensor.requires_grad)
@@ -366,14 +358,11 @@ class Writer:
         if name == "object_aliasing":
             # A value without a variable is Dynamo's own.
             if all(variables):
-                is_steady = all(value.steady for value in values)
                 same = " is ".join(str(value.arguments.get("source")) for value in values)
-                self.lines.require(" is ".join(variables), is_steady, ("condition", same, None))
+                self.lines.require(" is ".join(variables), ("condition", same, None))
         elif name == "no_tensor_aliasing":
             distinct = ", ".join(f"id({variable})" for variable in set(variables))
-            self.lines.require(
-                f"len({{{distinct}}}) == {len(set(variables))}", False, _ABOUT_ALIASES
-            )
+            self.lines.require(f"len({{{distinct}}}) == {len(set(variables))}", _ABOUT_ALIASES)
         else:
             raise UnsupportedError(f"a {name.replace('_', ' ')} guard cannot be saved")
 
@@ -382,6 +371,16 @@ def _is_argument(value: Value) -> bool:
     return value.accessor == "framelocals_manager" and value.arguments["key"][0] != "function"
 
 
-def _at(address: int) -> Any:
-    """The guarded object, which Dynamo has just read from a live value."""
-    return ctypes.cast(address, ctypes.py_object).value
+def _has_usual_lookup(holder: object) -> bool:
+    return isinstance(holder, torch.nn.Module) and (
+        type(holder).__getattribute__ is object.__getattribute__
+    )
+
+
+def _with_id(address: int, example: Any) -> Any:
+    """The object that a guard names by its address. Dynamo has just read it from a live value."""
+    candidates = (example, type(example), getattr(example, "__func__", None))
+    for found in candidates:
+        if id(found) == address:
+            return found
+    raise UnsupportedError("a guard names an object by nothing but its address")

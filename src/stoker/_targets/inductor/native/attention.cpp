@@ -73,7 +73,7 @@ void attend(Handle query, Handle key, Handle value, Handle mask, bool causal, do
   const bool adds = format_of(mask) == kFloat32;
   const Attention a{
       batch, heads, sizes_of(key)[1], length, sizes_of(key)[2], sizes[3],
-      data_of(query), shared_data_of(key), shared_data_of(value), format_of(key),
+      data_of(query), data_of<void>(key), data_of<void>(value), format_of(key),
       strides_of(query), strides_of(key), strides_of(value), mask ? strides_of(mask) : nullptr,
       adds ? data_of(mask) : nullptr, adds ? nullptr : data_of<bool>(mask),
       causal, float(scale), float(cap), float(fill), is_softmax,

@@ -44,11 +44,9 @@ void call_site(int64_t site, bool own, std::initializer_list<Value> values,
 // Gives an eager kernel's result the layout that generated code assumes of it.
 void conform(AtenTensorHandle tensor, Sizes sizes, Sizes strides);
 
-// A tensor's memory, for reading. Asking torch's C interface would copy memory that is shared.
-const void* shared_data_of(AtenTensorHandle tensor);
-
 // growth.cpp. `start` and `end`, joined along `dim`. They may have any strides, and the result has
 // that dimension outermost.
+__attribute__((visibility("default")))
 void append(AtenTensorHandle start, AtenTensorHandle end, int64_t dim, AtenTensorHandle* out);
 
 // `call_site` and `conform`, for generated code that lies in another library than the runtime.

@@ -1,68 +1,68 @@
 // Extending a tensor without copying it.
 //
 // The dimension that grows lies outermost, and the memory has room past the storage's end. The
-// longer tensor gets a storage of its own, which shares that memory by torch's copy-on-write. So a
-// write to either tensor copies it first, and so does taking its address.
+// longer tensor gets a storage of its own over the same block. Before torch hands out an address to
+// write to, it calls `separate`, so no storage ever sees a write to another.
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/impl/COW.h>
-#include <pthread.h>
 
 #include <cstring>
-#include <mutex>
-#include <unordered_map>
+#include <memory>
 
 #include "abi.h"
+#include "storages.h"
 
 namespace {
-
-using Storage = c10::intrusive_ptr<c10::StorageImpl>;
 
 // Room is left for an eighth more positions, and for at least this many.
 constexpr int64_t kLeastRoom = 32;
 
-// The one storage of some memory that may take its room. A second continuation finds none.
-struct Tip {
-  // It keeps the storage's address from being reused, but not its memory.
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
-  const void *memory, *sharing;
+struct Block {
+  c10::DataPtr memory;
+  // Only a storage of `used` bytes may take the room, so a second continuation finds none.
   size_t used, capacity;
 };
 
-class Tips {
- public:
-  // The bytes that the storage's memory has, or 0 if it has no room to give.
-  static size_t take(const c10::StorageImpl& storage) {
-    const std::lock_guard held(lock_);
-    const auto found = all_.extract(&storage);
-    if (!found) return 0;
-    const Tip& tip = found.mapped();
-    // Once it has been written to, someone may hold its address.
-    const c10::DataPtr& memory = storage.data_ptr();
-    const bool is_untouched = c10::impl::cow::is_cow_data_ptr(memory) && memory.get() == tip.memory &&
-                              memory.get_context() == tip.sharing && storage.nbytes() == tip.used;
-    return is_untouched ? tip.capacity : 0;
-  }
-
-  static void add(const Storage& storage, size_t capacity) {
-    [[maybe_unused]] static const int forks = pthread_atfork(
-        [] { lock_.lock(); }, [] { lock_.unlock(); }, [] { lock_.unlock(); });
-    const std::lock_guard held(lock_);
-    if (all_.size() >= next_sweep_) {
-      std::erase_if(all_, [](const auto& entry) { return entry.second.storage.expired(); });
-      next_sweep_ = 2 * all_.size() + 64;
-    }
-    const c10::DataPtr& memory = storage->data_ptr();
-    all_.emplace(storage.get(), Tip{c10::weak_intrusive_ptr(storage), memory.get(),
-                                    memory.get_context(), storage->nbytes(), capacity});
-  }
-
- private:
-  static inline std::mutex lock_;
-  static inline std::unordered_map<const c10::StorageImpl*, Tip> all_;
-  static inline size_t next_sweep_ = 0;
+// What a storage owns. It keeps the block beside its own copy, since a thread may be reading that.
+struct Share {
+  std::shared_ptr<Block> block;
+  bool is_separate = false;
+  c10::DataPtr copy;
 };
+
+void release(void* share) { delete static_cast<Share*>(share); }
+
+// Null once the storage has been given other memory, as `resize_` does.
+Share* share_of(const c10::StorageImpl& storage) {
+  return storage.data_ptr().cast_context<Share>(release);
+}
+
+void separate(c10::StorageImpl* storage) {
+  const stoker::Locked locked;
+  Share* share = share_of(*storage);
+  if (!share || share->is_separate) return;
+  if (share->block.use_count() > 1) {
+    share->copy = c10::GetCPUAllocator()->allocate(storage->nbytes());
+    std::memcpy(share->copy.get(), storage->data(), storage->nbytes());
+    // Both addresses stay valid, and hold the same bytes, so a reader may see either.
+    c10::DataPtr& memory = storage->_mutable_data_ptr_no_checks();
+    memory.release_context();
+    memory = {share->copy.get(), share, release, c10::kCPU};
+  }
+  share->is_separate = true;
+}
+
+// The storage's block, if its room can be had for this many bytes in all.
+std::shared_ptr<Block> take_room(const c10::StorageImpl& storage, size_t bytes) {
+  const stoker::Locked locked;
+  const Share* share = share_of(storage);
+  if (!share || share->is_separate) return {};
+  Block& block = *share->block;
+  if (block.used != storage.nbytes() || bytes > block.capacity) return {};
+  block.used = bytes;
+  return share->block;
+}
 
 // Copies `from` into memory with these strides, from the dimension `dim` on.
 void write(const at::Tensor& from, const char* source, char* to, at::IntArrayRef strides, int64_t dim) {
@@ -92,26 +92,25 @@ void stoker::append(AtenTensorHandle start, AtenTensorHandle end, int64_t dim, A
   const int64_t term = past.element_size(), before = sizes[dim], after = sizes[dim] += more.size(dim);
   const size_t each = position * term;
 
-  c10::StorageImpl& old = *past.storage().unsafeGetStorageImpl();
+  const c10::StorageImpl& old = *past.storage().unsafeGetStorageImpl();
   int64_t offset = past.storage_offset();
   bool ends_storage = offset * term + before * each == old.nbytes();
   for (int64_t other = 0; other < past.dim(); other++)
     ends_storage &= past.size(other) == 1 || past.stride(other) == strides[other];
-  size_t capacity = ends_storage ? Tips::take(old) : 0;
-  Storage storage;
-  if (capacity && offset * term + after * each <= capacity) {
-    storage = c10::impl::cow::lazy_clone_storage(old);
-  } else {
-    offset = 0, capacity = (after + std::max(after / 8, kLeastRoom)) * each;
-    const auto fresh = c10::make_intrusive<c10::StorageImpl>(
-        c10::StorageImpl::use_byte_size_t(), capacity, c10::GetCPUAllocator(), true);
-    write(past, static_cast<char*>(fresh->mutable_data()), strides);
-    // An allocator that has a context of its own cannot share.
-    if (!(storage = c10::impl::cow::lazy_clone_storage(*fresh))) storage = fresh;
+  std::shared_ptr<Block> block = ends_storage ? take_room(old, offset * term + after * each) : nullptr;
+  if (!block) {
+    const size_t capacity = (after + kHasHooks * std::max(after / 8, kLeastRoom)) * each;
+    block.reset(new Block{c10::GetCPUAllocator()->allocate(capacity), after * each, capacity});
+    write(past, static_cast<char*>(block->memory.get()), strides);
+    offset = 0;
   }
-  storage->set_nbytes(offset * term + after * each);
-  write(more, static_cast<char*>(const_cast<void*>(storage->data())) + offset * term + before * each, strides);
-  Tips::add(storage, capacity);
+  char* memory = static_cast<char*>(block->memory.get());
+  write(more, memory + offset * term + before * each, strides);
+  auto storage = c10::make_intrusive<c10::StorageImpl>(
+      c10::StorageImpl::use_byte_size_t(), offset * term + after * each,
+      c10::DataPtr(memory, new Share{std::move(block), !kHasHooks}, release, c10::kCPU),
+      c10::GetCPUAllocator(), true);
+  set_hook(*storage, separate);
 
   at::Tensor result = at::detail::make_tensor<c10::TensorImpl>(
       c10::Storage(std::move(storage)), c10::DispatchKeySet(c10::DispatchKey::CPU), past.dtype());

@@ -1,59 +1,21 @@
 // The entry point of every artifact: checks the inputs, lets go of the GIL and runs the graph.
-//
-// It uses only Python's stable ABI, declared here, so a build needs no Python headers and one
-// artifact serves every Python version.
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/impl/COW.h>
 #include <c10/util/SmallVector.h>
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
 #include <stdexcept>
+#include <unordered_map>
 #include <vector>
 
 #include "abi.h"
-
-#pragma GCC visibility push(default)
-extern "C" {
-typedef struct _object PyObject;
-struct PyMethodDef {
-  const char* name;
-  PyObject* (*function)(PyObject*, PyObject* const*, ssize_t);
-  int flags;
-  const char* doc;
-};
-extern PyObject _Py_NoneStruct;
-void Py_IncRef(PyObject*);
-void Py_DecRef(PyObject*);
-PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject*, PyObject*);
-PyObject* PyList_New(ssize_t);
-ssize_t PyList_Size(PyObject*);
-PyObject* PyList_GetItem(PyObject*, ssize_t);
-int PyList_SetItem(PyObject*, ssize_t, PyObject*);
-char* PyBytes_AsString(PyObject*);
-PyObject* PyBytes_FromStringAndSize(const char*, ssize_t);
-void* PyLong_AsVoidPtr(PyObject*);
-long long PyLong_AsLongLong(PyObject*);
-double PyFloat_AsDouble(PyObject*);
-PyObject* PyLong_FromLongLong(long long);
-PyObject* PyFloat_FromDouble(double);
-PyObject* PyBool_FromLong(long);
-PyObject* PyUnicode_DecodeUTF8(const char*, ssize_t, const char*);
-PyObject* PyObject_CallFunctionObjArgs(PyObject*, ...);
-int PyObject_IsInstance(PyObject*, PyObject*);
-PyObject* PyErr_Occurred();
-void PyErr_Clear();
-void PyErr_Fetch(PyObject**, PyObject**, PyObject**);
-void PyErr_Restore(PyObject*, PyObject*, PyObject*);
-void* PyEval_SaveThread();
-void PyEval_RestoreThread(void*);
-}
-PyObject* THPVariable_Wrap(const at::TensorBase&);
-#pragma GCC visibility pop
+#include "python.h"
 
 namespace {
 
@@ -65,7 +27,6 @@ enum Flag : int64_t { kWritten = 1, kOnDevice = 2, kGrows = 4 };
 constexpr uintptr_t kAlignment = 16;
 
 PyObject* tensor_class;
-ssize_t object_header;
 
 // A model in another library, on one device; cuda.py writes it.
 struct Launch {
@@ -95,9 +56,6 @@ thread_local Call* current;
 
 struct SiteFailed {};
 
-const at::Tensor& unpack(PyObject* object) {
-  return *reinterpret_cast<at::Tensor*>(reinterpret_cast<char*>(object) + object_header);
-}
 at::Tensor& tensor_of(AtenTensorHandle handle) { return *reinterpret_cast<at::Tensor*>(handle); }
 AtenTensorHandle handle_of(at::Tensor tensor) {
   return reinterpret_cast<AtenTensorHandle>(new at::Tensor(std::move(tensor)));
@@ -160,14 +118,17 @@ at::Tensor checked_tensor(PyObject* object, const int64_t*& row, Call& call) {
   at::IntArrayRef sizes(row + 4, rank), strides(row + 4 + rank, rank);
   row += 4 + 2 * rank;
   if (PyObject_IsInstance(object, tensor_class) != 1) return {};
-  const at::Tensor& tensor = unpack(object);
+  at::Tensor tensor = unpack(object);
+  if (!tensor.defined()) return {};
   if (on_device ? tensor.device() != call.launch->device() : !tensor.is_cpu()) return {};
   if (!is_plain(tensor) || static_cast<int64_t>(tensor.scalar_type()) != dtype ||
       tensor.sizes() != sizes || (offset >= 0 && tensor.storage_offset() != offset))
     return {};
+  // Generated code takes every address as one to read from, so torch is told of a write here.
+  if (written) tensor.mutable_data_ptr();
   if (!tensor.is_conj() && !tensor.is_neg() && !tensor._is_zerotensor() &&
       (grows || has_strides(tensor, strides)))
-    return on_device ? aligned(tensor, call, written, offset >= 0) : tensor;
+    return on_device ? aligned(tensor, call, written, offset >= 0) : std::move(tensor);
   // An uncompiled forward may save a tensor with other strides than were traced.
   if (written || offset > 0) return {};
   call.copied = true;
@@ -264,9 +225,23 @@ void take(Handles& handles, at::Tensor* tensors) {
                 [](AtenTensorHandle handle) { delete reinterpret_cast<at::Tensor*>(handle); });
 }
 
+// Views share one count of writes, by which autograd notices that a saved tensor has changed.
+void share_versions(const Tensors& inputs, const Tensors& outputs) {
+  std::unordered_map<const c10::StorageImpl*, c10::TensorImpl*> first;
+  for (const Tensors* group : {&inputs, &outputs})
+    for (const at::Tensor& tensor : *group) {
+      if (!tensor.defined() || !tensor.has_storage() || tensor.is_inference()) continue;
+      c10::TensorImpl* own = tensor.unsafeGetTensorImpl();
+      c10::TensorImpl* base = first.emplace(own->storage().unsafeGetStorageImpl(), own).first->second;
+      // A tensor that someone else holds, such as an input, has its count already.
+      if (base != own && tensor.use_count() == 1) own->set_version_counter(base->version_counter());
+    }
+}
+
 void run_without_gil(Call& call, Tensors& inputs, const int64_t* fresh, Tensors& outputs) {
   Handles in, out(outputs.size(), nullptr);
-  for (at::Tensor& input : inputs) in.push_back(handle_of(std::move(input)));
+  const bool has_views = !std::all_of(fresh, fresh + out.size(), std::identity());
+  for (at::Tensor& input : inputs) in.push_back(handle_of(has_views ? input : std::move(input)));
   WithoutGil released(call);
   // Gives a new thread the count that torch.set_num_threads chose.
   at::internal::lazy_init_num_threads();
@@ -282,6 +257,7 @@ void run_without_gil(Call& call, Tensors& inputs, const int64_t* fresh, Tensors&
   // The compiler may drop an operator such as `x + 0`, and return its input.
   for (size_t place = 0; place < out.size(); place++)
     if (fresh[place]) make_own(outputs[place]);
+  if (has_views) share_versions(inputs, outputs);
 }
 
 // run(inputs, table, run_site): the outputs, None if the inputs do not fit, or an error's text.
@@ -332,7 +308,7 @@ PyObject* to_python(const stoker::Value& value) {
 
 // A library for a CPU has the generated one in its place.
 __attribute__((weak)) void stoker::run_graph(AtenTensorHandle*, AtenTensorHandle*) {
-  throw std::runtime_error("this code is for a GPU, and needs a newer stoker");
+  throw std::runtime_error("this code is for a GPU");
 }
 
 void stoker::run_steps(AtenTensorHandle* inputs, int64_t count, AtenTensorHandle* outputs,
@@ -376,7 +352,14 @@ void stoker::call_site(int64_t site, bool own, std::initializer_list<Value> valu
     for (AtenTensorHandle* result : results) make_own(tensor_of(*result));
 }
 
-const void* stoker::shared_data_of(AtenTensorHandle handle) { return tensor_of(handle).const_data_ptr(); }
+// The linker sends generated code and kernels here. They write only to tensors of their own, and to
+// inputs that `checked_tensor` has seen to. torch's function would count each read as a write.
+extern "C" AOTITorchError __wrap_aoti_torch_get_data_ptr(AtenTensorHandle handle, void** data) {
+  const at::Tensor& tensor = tensor_of(handle);
+  const bool is_lazy_clone = c10::impl::cow::is_cow_data_ptr(tensor.storage().data_ptr());
+  *data = is_lazy_clone ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
+  return AOTI_TORCH_SUCCESS;
+}
 
 void stoker::conform(AtenTensorHandle handle, Sizes sizes, Sizes strides) {
   at::Tensor& tensor = tensor_of(handle);
@@ -394,16 +377,9 @@ void stoker::conform(AtenTensorHandle handle, Sizes sizes, Sizes strides) {
   tensor = std::move(copy);
 }
 
-// The `run` function, or None if a tensor does not lie right behind its Python object's header.
-extern "C" __attribute__((visibility("default"))) PyObject* stoker_entry(PyObject* tensor_type,
-                                                                         ssize_t header) {
+// Gives the `run` function.
+extern "C" __attribute__((visibility("default"))) PyObject* stoker_entry(PyObject* tensor_type) {
   static PyMethodDef method{"run", run, kFastCall, nullptr};
   tensor_class = tensor_type;
-  object_header = header;
-  const at::Tensor probe = at::scalar_tensor(0, at::kLong);
-  PyObject* wrapped = THPVariable_Wrap(probe);
-  const bool lies_there = unpack(wrapped).unsafeGetTensorImpl() == probe.unsafeGetTensorImpl();
-  Py_DecRef(wrapped);
-  if (!lies_there) return none();
   return PyCFunction_NewEx(&method, nullptr, nullptr);
 }

@@ -8,14 +8,11 @@ from typing import Any
 import torch
 
 from stoker._torch import modes
-from stoker._torch.guards import identity
+from stoker._tracing import reach
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 _MAX_DEPTH = 6
 _MAX_VALUES = 4096
-_MAX_ITEMS = 256
-_ATOMS = frozenset((type(None), bool, int, float, str, bytes, torch.dtype))
-_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 @dataclass(frozen=True)
@@ -69,73 +66,23 @@ def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Case, list[
     return Case(hash(tuple(shape)), sizes, tuple(numbers)), tensors
 
 
+def reached(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+    """What lies near the function and its callable arguments."""
+    return reach.values([function, *filter(callable, (*args, *kwargs.values()))], _MAX_DEPTH // 2)
+
+
 def state_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     """A hash of what the call may read beside its arguments."""
     state: list[object] = []
     for value in reached(function, args, kwargs):
         kind = type(value)
-        if kind in _ATOMS:
+        if kind in reach.ATOMS:
             # Python hashes -1 as it does -2.
             state.append(value if value != -1 else "-1")
-        elif kind in _TENSORS:
+        elif kind in reach.TENSORS:
             state += (value.dtype, value.requires_grad, value.dim())
         elif kind is types.CodeType:
             state.append(id(value))
         else:
-            state.append(0 if kind in _CONTAINERS and not value else kind)
+            state.append(0 if kind in reach.CONTAINERS and not value else kind)
     return hash(tuple(state))
-
-
-def reached(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
-    """The function and its callable arguments, the attributes of their modules and objects, and the
-    code, closures and globals of their functions and `forward` methods."""
-    seen: set[int] = set()
-    roots = [function, *filter(callable, (*args, *kwargs.values()))]
-    yield from roots
-    unvisited = [(root, 0) for root in roots]
-    while unvisited:
-        holder, depth = unvisited.pop()
-        if id(holder) in seen:
-            continue
-        seen.add(id(holder))
-        for value in _parts(holder):
-            yield value
-            kind = type(value)
-            if kind in _ATOMS or kind in _TENSORS or (kind in _CONTAINERS and not value):
-                continue
-            if issubclass(kind, torch.nn.Module):
-                unvisited.append((value, 0))
-            elif depth < _MAX_DEPTH // 2:
-                unvisited.append((value, depth + 1))
-
-
-_CONTAINERS = frozenset(map(type, vars(torch.nn.Module()).values())) - _ATOMS
-
-
-def _parts(holder: Any) -> list[Any]:
-    kind = type(holder)
-    if issubclass(kind, dict):
-        # Hooks are kept under numbers that never come again.
-        names = [key for key in [*dict.keys(holder)][:_MAX_ITEMS] if type(key) is str]
-        return [*names, *[*dict.values(holder)][:_MAX_ITEMS]]
-    if kind in (list, tuple, set, frozenset):
-        return [*holder][:_MAX_ITEMS]
-    if kind is types.MethodType:
-        return [holder.__self__, holder.__func__]
-    if kind is types.FunctionType:
-        return [holder.__code__, *([] if identity.is_fixed(holder) else _reach(holder))]
-    if issubclass(kind, torch.nn.Module):
-        return [*vars(holder).values(), kind.forward]
-    # Libraries' own objects, such as loggers, queues and locks, change without meaning anything.
-    library = identity.is_fixed(kind) or str(kind.__module__).startswith("stoker.")
-    if kind is types.SimpleNamespace or not (library or issubclass(kind, type)):
-        return [*getattr(holder, "__dict__", {}).values()]
-    return []
-
-
-def _reach(function: types.FunctionType) -> list[Any]:
-    scope, names = function.__globals__, function.__code__.co_names
-    found = [scope[name] for name in names if name in scope]
-    modules = [vars(value) for value in found if type(value) is types.ModuleType]
-    settings = [module[name] for module in modules for name in names if name in module]
-    return [*found, *(s for s in settings if type(s) in _ATOMS), *identity.cells(function)]

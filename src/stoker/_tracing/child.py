@@ -1,0 +1,86 @@
+"""What a tracing child does with its copy of a call."""
+
+import os
+import traceback
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from stoker._errors import CallerOnlyError, GraphBreakError, UnsupportedError, describe
+from stoker._torch import cuda
+from stoker._tracing import breaks, saved
+from stoker._tracing.cases import Call
+from stoker._tracing.record import Envelope, Subject, Traced
+
+if TYPE_CHECKING:
+    from stoker._call.table import Table
+
+
+@dataclass(frozen=True)
+class Order:
+    """What has become known while the child waited for its turn."""
+
+    # The dimensions of the call's tensors that have varied, by their numbers.
+    varying: frozenset[int]
+    history: bytes | None
+    newer: list[Envelope]
+
+
+def answer(
+    table: "Table", subject: Subject, call: Call, tensors: list[torch.Tensor], order: Order
+) -> Traced:
+    try:
+        if any(not each.missing and table.open(each).holds(*call) for each in order.newer):
+            return Traced()
+        return _traced(table, subject, call, tensors, order)
+    except (MemoryError, ChildProcessError):
+        raise
+    except UnsupportedError as error:
+        return _refusal(table, subject, call, error)
+    except Exception as error:
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{last.filename.rpartition('/')[2]}:{last.lineno}"
+        fault = UnsupportedError(f"the tracer failed at {place} with {describe(error)}")
+        traced = _refusal(table, subject, call, fault)
+        traced.traceback, traced.file = traceback.format_exc(), None
+        return traced
+
+
+def _traced(
+    table: "Table", subject: Subject, call: Call, tensors: list[torch.Tensor], order: Order
+) -> Traced:
+    # Dynamo would otherwise start CUDA, only to save the state of its generator.
+    if hides_gpus := cuda.may_see_gpus():
+        cuda.hide()
+    # It does the same with the CPU's, whose lock a lost thread may hold.
+    users, torch.random.default_generator = torch.default_generator, torch.Generator()  # type: ignore[attr-defined]
+    # Inductor makes its folder when it is imported, though nothing is put there.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = "/"
+    from stoker._tracing import rehearsal, tracer
+
+    traced = tracer.trace(call, tensors, order.varying, order.history, subject, hides_gpus)
+    torch.random.default_generator = users  # type: ignore[attr-defined]
+    assert traced.envelope is not None
+    trace = table.open(traced.envelope, rehearsing=True)
+    if not trace.holds(*call):
+        raise UnsupportedError("its guards do not hold for the call that was traced")
+    if table.settings.verify is not False and (
+        difference := rehearsal.difference(call, trace.run, tensors, traced.reads_threads)
+    ):
+        reason = f"torch traces it wrongly: {difference}"
+        found = _refusal(table, subject, call, UnsupportedError(reason))
+        return found if found.broken else Traced(wrong=reason)
+    if not traced.local:
+        traced.file = saved.file_of(table.folder, traced.envelope)
+    return traced
+
+
+def _refusal(table: "Table", subject: Subject, call: Call, error: UnsupportedError) -> Traced:
+    reason = describe(error)
+    files = error.files if isinstance(error, GraphBreakError) else None
+    may_descend = subject.inner or not (subject.fullgraph or isinstance(error, CallerOnlyError))
+    if not (found := may_descend and breaks.judge(call, subject.inner, reason, files or set())):
+        return Traced(refusal=reason)
+    # Only the files on the way to a graph break say when it may have gone.
+    return Traced(broken=found, file=breaks.file_of(table.folder, call, found) if files else None)

@@ -1,0 +1,77 @@
+"""What tracing has found out about one function, and the words for it."""
+
+import errno
+from typing import Any
+
+from stoker._log import count, log, warn_once
+from stoker._report.ledger import Row
+from stoker._tracing.cases import Case
+from stoker._tracing.record import Break, Traced
+
+_MAX_REMEMBERED = 256
+# After this many accidents in a row, the next attempt waits this many seconds for each of them.
+_PATIENCE, _REST = 3, 20
+
+
+class Findings:
+    def __init__(self, row: Row) -> None:
+        self.row, self.traces = row, 0
+        self.last_cause: str | None = None
+        # By the structure of the arguments: why Dynamo has to run in the caller's process, and why
+        # no trace of it can be used.
+        self.in_caller: dict[int, str] = {}
+        self.untraceable: dict[int, str] = {}
+        # By the grad mode, why the function runs as Python. None if no reason was saved.
+        self.breaks: dict[bool, Break | None] = {}
+        self._accidents, self.rests_until = 0, 0.0
+
+    def take(self, traced: Traced, case: Case, grad: bool) -> None:
+        row, self._accidents = self.row, 0
+        for cause in ("mishap", "accidents"):
+            row.reasons.pop(cause, None)
+        self.traces += traced.envelope is not None
+        if traced.traceback:
+            count("failures")
+            log.info("stoker: tracing %s failed\n%s", row.name, traced.traceback)
+        if traced.broken:
+            self.breaks[grad] = found = traced.broken
+            if found.has_modules:
+                row.reasons["next"] = f"its modules are traced at its next call: {found.reason}"
+        elif traced.wrong:
+            remember(self.untraceable, case.structure, traced.wrong)
+            row.fail(case.structure, traced.wrong)
+        elif traced.refusal:
+            self.take_in_caller(case, traced.refusal)
+        elif traced.local:
+            row.note = f"its trace is not saved, and each process makes its own: {traced.local}"
+
+    def take_in_caller(self, case: Case, reason: str) -> None:
+        row = self.row
+        remember(self.in_caller, case.structure, reason)
+        row.note = row.reasons["next"] = (
+            f"traced in this process, where calls wait for it: {reason}"
+        )
+        warn_once(f"{row.name}: {reason}", f"{row.name} is {row.note}", row.where)
+
+    def cannot_fork(self, case: Case, error: OSError, now: float) -> None:
+        reason = f"the process cannot fork ({error.strerror})"
+        if error.errno in (errno.EAGAIN, errno.EMFILE, errno.ENFILE):
+            self.accident(reason, now)
+        else:
+            self.take_in_caller(case, reason)
+
+    def accident(self, reason: str, now: float) -> None:
+        """It says nothing of the function, so a later call tries again."""
+        self._accidents += 1
+        self.row.reasons.pop("mishap", None)
+        if self._accidents < _PATIENCE:
+            self.row.reasons["mishap"] = f"it is traced again at its next call: {reason}"
+        else:
+            self.rests_until = now + _REST * self._accidents
+            self.row.fail("accidents", f"{reason}; it will be tried again")
+
+
+def remember(memory: dict[int, Any], key: int, value: Any) -> None:
+    if len(memory) >= _MAX_REMEMBERED:
+        memory.clear()
+    memory[key] = value
