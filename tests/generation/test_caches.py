@@ -1,7 +1,6 @@
 """A decoder's cache grows in place, and still behaves as eager's separate tensors do."""
 
 import copy
-import ctypes
 import io
 import itertools
 import math
@@ -13,6 +12,7 @@ from support import forget, generated_code, only_native_calls, resolvers
 from torch import nn
 
 import stoker
+from stoker._torch import versions
 
 
 class Layer(nn.Module):
@@ -59,11 +59,6 @@ def prefix(step, batch=2, length=5, steps=3):
     for number in range(steps):
         past = step(token(number, batch), past)[1]
     return past
-
-
-def address(tensor):
-    """`data_ptr` would end the sharing. This follows the storage's table and counts."""
-    return ctypes.c_size_t.from_address(tensor.untyped_storage()._cdata + 16).value
 
 
 def compiled(model, **options):
@@ -138,12 +133,32 @@ def threads(step):
         yield list(pool.map(continuation, range(4))), past
 
 
+def writers_and_readers_at_once(step):
+    def use(keys, write):
+        return keys.mul_(1).clone() if write else torch.from_numpy(keys.numpy()).clone()
+
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(30):
+            old = prefix(step, length=2000, steps=1)
+            new = step(token(7), old)[1]
+            yield list(pool.map(use, [new[0], new[0], old[0], old[0]], [0, 1, 0, 1]))
+
+
+def resized(step):
+    old = prefix(step)
+    new = step(token(7), old)[1]
+    yield new[0].resize_(2, 2, 500, 16).fill_(1), old, step(token(8), old)
+    new[1].untyped_storage().resize_(0)
+    yield old
+
+
 def past_the_room(step):
     for batch, length in ((1, 1), (3, 60)):
         yield step(token(1, batch), prefix(step, batch, length, steps=80))
 
 
 STORIES = [two_continuations, beams, cropped, copied, a_write_to_the_old, a_write_to_the_new]
+STORIES += [writers_and_readers_at_once, resized]
 
 
 @pytest.mark.parametrize("story", [*STORIES, writes_through_numpy, threads, past_the_room])
@@ -158,12 +173,13 @@ def test_a_cache_behaves_as_in_eager(story):
     assert len(resolvers()) == 1 and len(resolvers()[0].variants.table.loaded) == 1
 
 
+@pytest.mark.skipif(not versions.since(13), reason="older versions copy the cache")
 def test_appending_seldom_copies_and_leaves_little_room(server):
     step = compiled(Decoder())
     past, moves = prefix(step, length=300), []
     for number in range(300):
         longer = step(token(number), past)[1]
-        moves += [longer[0].shape[2]] * (address(longer[0]) != address(past[0]))
+        moves += [longer[0].shape[2]] * (longer[0].const_data_ptr() != past[0].const_data_ptr())
         # What is saved or copied has none of the room.
         assert longer[0].untyped_storage().nbytes() == longer[0].nbytes
         past = longer

@@ -5,13 +5,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import native, only_native_calls, run_script
+from support import forget, native, only_native_calls, run_script, until
 from torch import nn
 
 import stoker
 from stoker import _settings
 from stoker._native import frozen
-from stoker._native.weights import Stamp
+from stoker._native.weights import WeakWeights, checksum
+from stoker._targets.inductor.libraries import Storages
+from stoker._torch import versions
 
 FREEZE = {"freeze": True}
 
@@ -73,22 +75,86 @@ def test_fine_tunes_share_the_artifact_and_prepared_weights_go_with_their_model(
     assert len(frozen._shared) == held + 3
 
 
-@given(st.integers(1, 5000), st.sampled_from([torch.float32, torch.bfloat16]), st.data())
-def test_a_stamp_sees_any_weight_scaled_however_sparse(size, dtype, data):
-    weight = torch.zeros(size, dtype=dtype) * data.draw(st.sampled_from([1, -1]))
-    weight[data.draw(st.integers(0, size - 1))] = data.draw(st.sampled_from([1, 0.3, -7.7]))
-    stamp = Stamp([weight])
-    assert stamp.holds([weight])
-    weight.data.mul_(1.5)
-    assert not stamp.holds([weight])
+def fused_step(layer):
+    layer.weight.grad = torch.zeros(128, 128).index_fill(0, torch.tensor(7), 1)
+    torch.optim.SGD([layer.weight], lr=0.5, fused=True).step()
 
 
-def test_a_stamp_reads_no_memory_that_a_weight_has_given_up():
+WRITES = {
+    "one element": lambda layer, _: layer.weight.data[7, 9].add_(3),
+    "an older alias": lambda _, alias: alias[7].zero_(),
+    "a fused optimizer": lambda layer, _: fused_step(layer),
+    "a new numpy view": lambda layer, _: layer.weight.detach().numpy()[7].fill(1),
+    "the storage": lambda layer, _: layer.weight.untyped_storage()[3600:3700].fill_(64),
+    "two rows exchanged": lambda _, alias: alias[7:9].copy_(alias[7:9].flip(0)),
+    "out": lambda _, alias: torch.ones(128, out=alias[7]),
+    "data": lambda layer, _: setattr(layer.weight, "data", layer.weight.data.flip(0)),
+    "swap_tensors": lambda layer, _: torch.utils.swap_tensors(
+        layer.weight, nn.Parameter(torch.randn(128, 128) / 9)
+    ),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("compile", [backend, stoker.compile])
+def test_every_write_through_torch_is_seen_by_the_next_call(compile, mode, warnings_given):
+    with mode():
+        model, x = network(), torch.rand(5, 128)
+        run, alias = compile(model, options=FREEZE | {"policy": "sync"}), model[0].weight.data
+        for name, write in WRITES.items():
+            assert_native_and_right(run, model, x)
+            before = run(x)
+            write(model[0], alias)
+            assert not torch.allclose(run(x), before), name
+        assert_native_and_right(run, model, x)
+    assert not warnings_given()
+
+
+@torch.no_grad()
+def test_a_write_behind_torchs_back_is_seen_soon(warnings_given):
+    model, x = network(), torch.rand(5, 128)
+    run, view = native(model, FREEZE), model[0].weight.detach().numpy()
+    assert_native_and_right(run, model, x)
+    view[7, 9] += 3
+    expected = copy.deepcopy(model)(x)
+    until(lambda: torch.allclose(run(x), expected, atol=1e-5), 20)
+    assert_native_and_right(run, model, x)
+    assert "behind torch's back" in warnings_given()[0] or not versions.since(13)
+
+
+@pytest.fixture
+def storages():
+    with torch.no_grad():
+        native(network(), FREEZE)(torch.rand(5, 128))
+
+
+def test_a_checksum_sees_any_bit_and_is_the_sum_of_its_parts(storages):
+    @given(st.integers(1, 300_000), st.data())
+    def check(size, data):
+        weight, place = torch.zeros(size, dtype=torch.uint8), data.draw(st.integers(0, size - 1))
+        before, cut = checksum(weight), data.draw(st.integers(0, size // 64)) * 64
+        weight[place] = 1 << data.draw(st.integers(0, 7))
+        parts = Storages.checksum(weight, 0, cut) + Storages.checksum(weight, cut, size)
+        assert before != checksum(weight) == parts % 2**64
+
+    check()
+
+
+def test_no_memory_is_read_that_a_weight_has_given_up(storages):
     weights = [torch.ones(1 << 20), torch.ones(1 << 20)[8:], torch._efficientzerotensor(64)]
-    stamp = Stamp(weights)
+    marks, held = Storages.marks(weights), WeakWeights(enumerate(weights))
     weights[0].untyped_storage().resize_(0)
     weights[1].untyped_storage().resize_(64)
-    assert not stamp.holds(weights) and Stamp(weights).holds(weights)
+    assert Storages.marks(weights) != marks and [*map(checksum, weights)] == [0, 0, 0]
+    assert held.at([1]) is None and weights[1].untyped_storage().nbytes() == 64
+
+
+@torch.no_grad()
+def test_a_bundle_is_native_from_its_first_call(tmp_path):
+    model, x = network(), torch.rand(5, 128)
+    stoker.export(model, (x,), options=FREEZE).save(tmp_path / "bundle")
+    forget()
+    assert_native_and_right(stoker.load(tmp_path / "bundle"), model, x)
 
 
 def test_a_graph_with_gradients_is_not_frozen():

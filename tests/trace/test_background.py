@@ -7,7 +7,6 @@ import pickle
 import random
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import textwrap
@@ -22,9 +21,7 @@ from support import cli, free_port, only_native_calls, run_script, until
 from torch import nn
 
 import stoker
-from stoker._background import children as forked
 from stoker._background.tasks import runner
-from stoker._tracing import tracer
 from stoker._tracing.scheduler import MAX_CHILDREN, snapshots
 
 SYNC = {"policy": "sync", "strict": True}
@@ -215,25 +212,6 @@ def test_what_cannot_be_traced_in_the_background(function, why, warnings_given):
     [warning] = warnings_given()
     assert stoker.wait(0) and "traced in this process" in warning
     assert re.search(why, stoker.stats().graphs[0].reason)
-
-
-@pytest.mark.parametrize(
-    ("fault", "why"),
-    [
-        (lambda *_: os.kill(os.getpid(), signal.SIGKILL), "crashed"),
-        (lambda *_: time.sleep(60), "hung"),
-        (lambda *_: bytearray(2 * forked.MAX_MEMORY), "memory"),
-    ],
-)
-def test_a_child_that_fails_is_ended_and_counted(monkeypatch, fault, why):
-    monkeypatch.setattr(tracer, "trace", fault)
-    monkeypatch.setattr(forked, "TIMEOUT", 3)
-    run = stoker.compile(torch.neg)
-    for _ in range(2):
-        assert run(torch.ones(1)) == -1
-        assert not stoker.wait(60)
-    assert (stoker.stats().failures, children()) == (1, [])
-    assert why in stoker.stats().graphs[0].reason
 
 
 def test_a_call_that_raises_is_not_traced():

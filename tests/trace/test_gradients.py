@@ -5,7 +5,7 @@ import copy
 
 import pytest
 import torch
-from support import halving, only_native_calls, run_script
+from support import halving, native, only_native_calls, run_script
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -144,14 +144,103 @@ def test_a_call_with_a_double_backward_stays_eager():
     run = stoker.compile(torch.sin)
     for _ in range(2):
         torch.testing.assert_close(penalty(run), penalty(torch.sin))
-        stoker.wait(200)
+        assert stoker.wait(200)
     assert "differentiated again" in repr(stoker.stats())
-    assert (stoker.stats().traces, stoker.stats().failures) == (0, 1)
+    assert (stoker.stats().traces, stoker.stats().failures) == (0, 0)
 
 
-def test_a_double_backward_of_native_code_raises():
-    with pytest.raises(stoker.StokerError, match="double backward"):
-        penalty(stoker.compile(torch.sin, options=SYNC))
+def through_compile(model):
+    return stoker.compile(model, options=SYNC)
+
+
+both_routes = pytest.mark.parametrize("compile", [through_compile, native])
+
+
+def assert_same(story, compile):
+    found = []
+    for wrap in (compile, lambda model: model):
+        torch.manual_seed(0)
+        found.append(list(story(wrap)))
+    torch.testing.assert_close(*found)
+    assert stoker.stats().native_calls
+
+
+@both_routes
+@pytest.mark.parametrize("checkpoints", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_double_backward_after_the_swap(compile, checkpoints):
+    def story(compile):
+        net, x = Net(checkpoints), torch.randn(5, 4, requires_grad=True)
+        loss = compile(net)(x).square().sum()
+        yield torch.rand(2)
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        (loss + slope.square().sum()).backward()
+        yield slope, [each.grad for each in (x, *net.parameters())], net.state_dict(), torch.rand(2)
+
+    assert_same(story, compile)
+
+
+class Rounds(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.round())
+    backward = staticmethod(lambda _, gradient: gradient)
+
+
+def test_a_double_backward_through_a_hand_written_one_raises():
+    with pytest.raises(stoker.StokerError, match="hand-written"):
+        penalty(through_compile(lambda x: Rounds.apply(x).square()))
+
+
+def stages(x):
+    first = x.tanh()
+    second = (first * x).exp()
+    return (second.sum() + first.mean()).square(), second, first, (x - x.flip(0)).abs().sqrt()
+
+
+@both_routes
+def test_gradients_at_results_that_others_are_computed_from(compile):
+    def story(compile):
+        run, seen = compile(stages), []
+        x = torch.randn(3).requires_grad_()
+        yield torch.autograd.grad(*(lambda out: (out[0], [out[2]]))(run(x)))
+        loss, second, first, _ = run(x)
+        yield torch.autograd.grad(loss + second[0], [first, x, second], retain_graph=True)
+        first.retain_grad()
+        second.register_hook(lambda gradient: seen.append(gradient.clone()) or gradient * 3)
+        del second
+        (loss + first[1]).backward()
+        yield first.grad, x.grad, seen
+
+    assert_same(story, compile)
+
+
+@both_routes
+def test_an_output_that_the_loss_does_not_use_adds_nothing(compile):
+    """The last one has an infinite slope in its middle."""
+
+    def story(compile):
+        x = torch.randn(3, requires_grad=True)
+        for used in ([0], [1, 2]):
+            x.grad = None
+            with (
+                only_native_calls() if compile.__name__ != "<lambda>" else contextlib.nullcontext()
+            ):
+                outputs = compile(stages)(x)
+                sum(outputs[place].sum() for place in used).backward()
+            yield x.grad
+
+    assert_same(story, compile)
+
+
+@both_routes
+def test_a_weight_that_changes_before_the_backward_pass(compile):
+    net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+    run, x = compile(net), torch.randn(3, 4)
+    for _ in range(3):
+        loss = run(x).sum()
+        with torch.no_grad():
+            net[2].weight.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            loss.backward()
+    assert stoker.stats().native_calls == 3
 
 
 def test_under_a_checkpoint_of_the_callers(warnings_given):

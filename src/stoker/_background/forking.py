@@ -134,7 +134,7 @@ def detached(
     streams: tuple[int | None, int | None, int | None],
     environment: Mapping[str, str],
 ) -> None:
-    """Start one of stoker's modules as a program that is nobody's child, and may outlive this one."""
+    """Start one of stoker's modules as a program that is nobody's child."""
     with contextlib.ExitStack() as stack:
         given = [None if fd is None else os.dup(fd) for fd in streams]
         for fd in filter(None, given):

@@ -17,6 +17,7 @@ class Situation:
     broken: Break | None = None
     in_caller: str | None = None
     untraceable: str | None = None
+    better_eager: str | None = None
     # torch's stance, unless it is the default.
     stance: str | None = None
     traces: int = 0
@@ -36,6 +37,8 @@ class Decision(NamedTuple):
 def decide(now: Situation) -> Decision:
     if now.broken and not now.no_child:
         return Decision("python" if now.broken.has_modules else "excused", now.broken.reason)
+    if now.better_eager:
+        return Decision("excused", now.better_eager)
     if now.untraceable:
         return Decision("later", now.untraceable)
     if reason := now.in_caller or now.no_child:

@@ -149,6 +149,7 @@ class Router:
                 found.breaks.get(grad),
                 found.in_caller.get(case.structure),
                 found.untraceable.get(case.structure),
+                found.better_eager.get(case.structure),
                 stance,
                 found.traces,
                 self.arguments.get("recompile_limit"),
@@ -189,6 +190,8 @@ class Router:
         if snapshot is not None:
             try:
                 self.scheduler.look_ahead(snapshot, (self.function, args, kwargs))
+                report = functools.partial(self.findings.differentiated_twice, snapshot.case)
+                hints.on_double_backward(result, report)
                 hints.no_grad(self.row, self.function, (args, kwargs), result)
             except Exception as error:
                 failed(describe(error), f"a call of {row.name} could not be looked at: {error!r}")

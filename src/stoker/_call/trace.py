@@ -8,27 +8,28 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from stoker._background.tasks import runner
-from stoker._call import gradients
 from stoker._call.guards import Guards
 from stoker._fx.interpret import Uncompiled
 from stoker._graph import codec
 from stoker._graph.model import Graph
 from stoker._native import overlap
 from stoker._native.dispatch import Dispatcher, Interpreted
+from stoker._native.gradients import Gradients
 from stoker._report.ledger import Label, Row
 from stoker._settings import Settings
 from stoker._torch import modes
 from stoker._torch.guards import causes
 from stoker._tracing import saved
 from stoker._tracing.cases import Call
-from stoker._tracing.record import Declined, Envelope, Half, Record
+from stoker._tracing.record import Declined, Envelope, Record
 
 _MAX_TWINS = 4
 
@@ -93,9 +94,9 @@ class Trace:
         dispatcher.resolver.find(symbols, wait=False)
         if (symbols, None) not in dispatcher.resolver.downloads:
             dispatcher.resolver.checker.forget(symbols)
-        if self.record.backward is not None:
+        if self.record.backward and (gradients := self._graph.gradients):
             runner.give_way()
-            (backward := self._graph.backward).bind()
+            (backward := gradients.dispatcher(gradients.plan.likely)).bind()
             backward.resolver.find(self.record.backward.symbols, wait=False)
         runner.start()
 
@@ -128,48 +129,51 @@ class _Graph:
     def __init__(
         self, record: Record, whole: Row, settings: Settings, kind: type[Dispatcher]
     ) -> None:
-        self._kind = kind
-        self.forward, self.plan, self.whole = record.forward, record.backward, whole
-        self.settings = settings if self.plan is None else settings.unfrozen()
+        self.forward, self.whole, backward = record.forward, whole, record.backward
+        self.settings = settings if backward is None else settings.unfrozen()
+        self._maker = partial(_dispatcher, kind, whole, self.settings)
         *assumed, self._traced = self.forward.overlap
         self._signature = overlap.signature_reader(*assumed)  # type: ignore[arg-type]
         self._written = sorted(self.forward.overlap[1])
+        self.gradients = backward and Gradients(
+            backward.plan,
+            partial(codec.unpack, backward.graph, Graph, "graph"),
+            partial(self._maker, "backward", backward.literals),
+        )
 
     @cached_property
     def dispatcher(self) -> Dispatcher:
-        return self._dispatcher(self.forward, self.forward.role)
-
-    @cached_property
-    def backward(self) -> Dispatcher:
-        assert self.plan is not None
-        return self._dispatcher(self.plan, "backward")
-
-    def _dispatcher(self, half: Half, role: str) -> Dispatcher:
-        graph = codec.unpack(half.graph, Graph, "graph")
-        label = Label(self.whole.name + f" ({role})" * bool(role), self.whole.where, self.whole)
-        return self._kind(label, graph, half.literals, self.settings, Uncompiled(graph.body))
+        graph = codec.unpack(self.forward.graph, Graph, "graph")
+        inputs: list[Any] = list(graph.inputs)
+        for place in self.forward.foreign if self.settings.freezes else ():
+            inputs[place] = replace(inputs[place], role="argument")
+        graph = replace(graph, inputs=tuple(inputs))
+        return self._maker(self.forward.role, self.forward.literals, graph)
 
     def call(self, *args: Any) -> Sequence[Any]:
         if self._signature is not None and self._signature(args) != self._traced:
             raise Declined(None)
-        if self.plan is None:
-            results = self.dispatcher.native(list(args))
+        results: Any
+        if self.gradients is None:
+            if (results := self.dispatcher.native(list(args))) is not None:
+                if self._written:
+                    torch.autograd.graph.increment_version([args[at] for at in self._written])
+                for place, source in self.forward.returned_inputs.items():
+                    results = [*results[:place], args[source], *results[place + 1 :]]
         elif modes.in_transform():
             raise Declined(None)
         else:
-            with torch.no_grad():
-                results = self.dispatcher.native(list(args))
+            results = self.gradients.call(self.whole.name, self.dispatcher.native, args)
         if results is None:
             raise Declined(self.dispatcher.resolver.row)
-        if self._written:
-            torch.autograd.graph.increment_version([args[place] for place in self._written])
-        if self.plan is not None:
-            results = gradients.attach(self.plan, lambda: self.backward, args, results)
-        if self.forward.returned_inputs:
-            results = list(results)
-            for place, source in self.forward.returned_inputs.items():
-                results[place] = args[source]
-        return results
+        return results  # type: ignore[no-any-return]
+
+
+def _dispatcher(
+    kind: type[Dispatcher], whole: Row, settings: Settings, role: str, literals: Any, graph: Graph
+) -> Dispatcher:
+    label = Label(whole.name + f" ({role})" * bool(role), whole.where, whole)
+    return kind(label, graph, literals, settings, Uncompiled(graph.body))
 
 
 class _Unpickler(pickle.Unpickler):

@@ -8,7 +8,8 @@ import torch
 from torch import fx
 
 from stoker._background.tasks import runner
-from stoker._errors import describe
+from stoker._capture import training
+from stoker._errors import UnsupportedError, describe
 from stoker._fx.encode import addresses_storage
 from stoker._log import count
 from stoker._native import overlap
@@ -68,7 +69,10 @@ def compile_checked(
         reason = "under functionalize, views and further transforms are not supported"
         return functionalized.on_plain_copies(without_views, lambda: fall_back(reason))
 
-    first = aot.run(module, inputs, *compilers)
+    try:
+        first = training.compiled(module, inputs, *compilers)
+    except UnsupportedError as error:
+        return fall_back(str(error))
     if mistraced:
         return fall_back(aot.MISTRACED)
     plain = [place for place, value in enumerate(inputs) if overlap.is_plain(value)]

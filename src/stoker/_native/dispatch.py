@@ -39,7 +39,7 @@ class Dispatcher:
         uncompiled: Uncompiled,
         prepares: bool = False,
     ) -> None:
-        """`prepares` says whether a call waits for its weights to be prepared, whatever the policy."""
+        """With `prepares`, a call waits for its weights to be prepared, whatever the policy."""
         self.prepares = prepares or settings.waits
         self.label, self.graph, self.constants, self.settings = label, graph, constants, settings
         self.name = label.name
@@ -61,6 +61,12 @@ class Dispatcher:
             return self.uncompiled(args)
         finally:
             runner.start()
+
+    def eagerly(self, args: list[Any]) -> Sequence[Any]:
+        """For inputs that native code cannot take."""
+        self.variants or self.bind(args)
+        self.resolver.row.count_eager()
+        return self.uncompiled([*args, *self.constants])
 
     def native(self, args: list[Any]) -> Sequence[Any] | None:
         """The results, or None, with nothing run, if there is no native code for this call yet."""

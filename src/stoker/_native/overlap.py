@@ -49,7 +49,7 @@ def span(tensor: torch.Tensor) -> int:
 
 
 def copy_of(tensor: torch.Tensor, whole: bool = False) -> torch.Tensor:
-    """With the same strides and bytes. A `whole` copy has all of the storage, and the same offset."""
+    """With the same strides and bytes. A `whole` copy has all the storage, and its offset."""
     size = tensor.untyped_storage().nbytes() // tensor.itemsize if whole else span(tensor)
     with torch.inference_mode(False), torch.no_grad():
         memory = tensor.detach().as_strided([size], [1], 0 if whole else None)

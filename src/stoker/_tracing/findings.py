@@ -17,10 +17,11 @@ class Findings:
     def __init__(self, row: Row) -> None:
         self.row, self.traces = row, 0
         self.last_cause: str | None = None
-        # By the structure of the arguments: why Dynamo has to run in the caller's process, and why
-        # no trace of it can be used.
+        # By the structure of the arguments: why Dynamo has to run in the caller's process, why no
+        # trace can be used, and why none would pay.
         self.in_caller: dict[int, str] = {}
         self.untraceable: dict[int, str] = {}
+        self.better_eager: dict[int, str] = {}
         # By the grad mode, why the function runs as Python. None if no reason was saved.
         self.breaks: dict[bool, Break | None] = {}
         self._accidents, self.rests_until = 0, 0.0
@@ -52,6 +53,10 @@ class Findings:
             f"traced in this process, where calls wait for it: {reason}"
         )
         warn_once(f"{row.name}: {reason}", f"{row.name} is {row.note}", row.where)
+
+    def differentiated_twice(self, case: Case) -> None:
+        reason = "its gradients are differentiated again, for which compiled code has to run twice"
+        remember(self.better_eager, case.structure, reason)
 
     def cannot_fork(self, case: Case, error: OSError, now: float) -> None:
         reason = f"the process cannot fork ({error.strerror})"

@@ -5,11 +5,14 @@ import types
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from stoker._protocol.key import digest
 from stoker._report.ledger import Row
 from stoker._torch.guards import identity
+
+if TYPE_CHECKING:
+    from stoker._native.gradients import Plan
 
 # Raise this when a record, or anything that it pickles, changes. Older ones are then ignored.
 VERSION = 5
@@ -30,6 +33,8 @@ class Half:
 class Forward(Half):
     # How each weight is reached from the function, so that nothing need wait for the next call.
     weights: dict[int, str]
+    # The weights that the user's options do not reach.
+    foreign: list[int]
     # The outputs that are inputs, by their places.
     returned_inputs: dict[int, int]
     # The arguments of `overlap.signature_reader`, and what it has to give.
@@ -40,21 +45,7 @@ class Forward(Half):
 
 @dataclass
 class Backward(Half):
-    """The forward graph's results are its outputs, hidden bases of those, the tensors that it
-    saves and the numbers that it saves. This graph takes the numbers, tensors and gradients."""
-
-    outputs: int
-    first_saved: int
-    numbers: int
-    # The results that have gradients, each with its gradient's dimensions in the order of memory.
-    results: dict[int, list[int]]
-    # The inputs that have gradients, each with the results whose gradients it is made from.
-    inputs: dict[int, set[int]]
-    # The outputs that are views of another result, and those that are views of an input.
-    result_views: dict[int, int]
-    input_views: dict[int, int]
-    # The outputs that have no gradient.
-    detached: set[int]
+    plan: "Plan"
 
 
 @dataclass

@@ -134,9 +134,9 @@ class Scheduler:
         if self.findings.traces or self._has_looked_ahead or snapshot.done:
             return
         self._has_looked_ahead, (case, tensors) = True, cases.describe(*call[1:])
-        if case == snapshot.case and cases.state_of(*call) != snapshot.state:
-            if again := self.snapshot(call, case, tensors):
-                again.ahead, again.in_call = True, False
+        has_changed = case == snapshot.case and cases.state_of(*call) != snapshot.state
+        if has_changed and (again := self.snapshot(call, case, tensors)):
+            again.ahead, again.in_call = True, False
 
     def trace(self, snapshot: Snapshot) -> None:
         if snapshot.order is None:
@@ -154,7 +154,8 @@ class Scheduler:
             if not (snapshot.done or snapshot.ahead):
                 self.findings.accident(str(error), time.monotonic())
             return
-        if snapshot.done or (snapshot.ahead and not traced.envelope):
+        unwanted = snapshot.case.structure in self.findings.better_eager
+        if snapshot.done or unwanted or (snapshot.ahead and not traced.envelope):
             return
         self._save(traced)
         self.findings.take(traced, snapshot.case, snapshot.grad)

@@ -42,7 +42,7 @@ class _Unseen:
 
 
 def changed_lists() -> set[int]:
-    """The ids of the lists that were there before the call that is being traced, and that it changes."""
+    """The ids of the lists that the call being traced has found, and changed."""
     effects = InstructionTranslator.current_tx().output.side_effects
     return {
         address

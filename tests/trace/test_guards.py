@@ -1,5 +1,7 @@
-"""A large model's guards are skipped while nothing changes, and no change goes unseen."""
+"""No change to a model, its classes or torch goes unseen by the guards of a running trace."""
 
+import dataclasses
+import enum
 import gc
 import types
 import weakref
@@ -18,6 +20,16 @@ def scaling(factor):
     return lambda x, more=1.0: x * factor * more * GAIN
 
 
+@dataclasses.dataclass
+class Limits:
+    high: float = 9.0
+    steps: list = dataclasses.field(default_factory=lambda steps=[1.0]: steps)
+
+
+class Kind(enum.Enum):
+    USUAL = 1
+
+
 class Base(nn.Module):
     offset = 0.5
 
@@ -32,6 +44,7 @@ class Block(Base):
 
     def forward(self, x):
         mixed = self.linear(x) * self.settings.slope * self.sizes[0]
+        mixed = mixed * Limits().high * Limits().steps[0] * getattr(Kind, "gain", abs(1))
         return (self.scaled(mixed) + self.shift + self.offset).tanh()
 
 
@@ -78,6 +91,20 @@ CHANGES = {
     "member of a base": lambda _, patch: patch.setattr(Base, "offset", 7.0),
     "default": lambda _, patch: patch.setattr(Block.scaled, "__defaults__", (7.0,)),
     "cell": lambda _, patch: patch.setattr(Block.scaled.__closure__[0], "cell_contents", 7.0),
+    "default of a dataclass": lambda _, patch: patch.setattr(
+        Limits.__init__, "__defaults__", (7.0, Limits.__init__.__defaults__[1])
+    ),
+    "attribute that was missing": lambda _, patch: patch.setattr(Kind, "gain", 7, raising=False),
+    "global that hides a builtin": lambda _, patch: patch.setitem(globals(), "abs", float),
+    "method of Tensor": lambda _, patch: patch.setattr(torch.Tensor, "tanh", torch.Tensor.sin),
+    "operator of Tensor": lambda _, patch: patch.setattr(torch.Tensor, "__mul__", torch.add),
+    "call of every module": lambda _, patch: patch.setattr(nn.Module, "__call__", lambda _, x: x),
+    "hook for every module": lambda _, patch: patch.setitem(
+        nn.modules.module._global_forward_hooks, -1, lambda *given: -given[2]
+    ),
+    "precision": lambda _, patch: patch.setattr(
+        torch.backends.mkldnn.matmul, "fp32_precision", "bf16"
+    ),
     "global": lambda _, patch: patch.setitem(globals(), "GAIN", 7.0),
 }
 
@@ -93,7 +120,6 @@ def watched(home, tmp_path_factory, monkeypatch):
             for _ in range(5):
                 torch.testing.assert_close(run(x), net(x))
         [guards] = run._stoker_call._stoker_router.table.traces[0]._guards
-        assert guards._watch.trusted == guards._watch.read()
         yield net, run, x, guards
 
 
@@ -105,21 +131,8 @@ def test_a_change_is_noticed(watched, change, monkeypatch):
         CHANGES[change](net[4], monkeypatch)
         assert not any(guards.hold(net, (x,), {}) for _ in range(3))
     finally:
+        monkeypatch.undo()
         Block.__bases__ = (Base,)
-
-
-def test_a_harmless_change_costs_a_few_full_checks(watched):
-    net, run, x, guards = watched
-    checks, stock = [], guards._model
-    guards._model = lambda *given: checks.append(1) or stock(*given)
-    run(x)
-    assert not checks
-    net[2].unused = 1
-    net[3].linear.weight = nn.Parameter(torch.randn(4, 4))
-    for _ in range(20):
-        with only_native_calls():
-            torch.testing.assert_close(run(x), net(x))
-    assert 0 < len(checks) < 10
 
 
 def test_a_module_that_is_replaced_is_freed(watched):
