@@ -9,11 +9,12 @@ import sys
 from pathlib import Path
 from statistics import geometric_mean
 
+from benchmarks import client
 from benchmarks.harness import Lab, laboratory, median, spread, table
 from benchmarks.models import MINILM, MPNET, SMOLLM2, SUITE
 from benchmarks.programs import PROGRAMS
 
-RELEASE = "78b209b"
+RELEASE = "e6930ed"
 
 
 def start(lab: Lab, options: argparse.Namespace) -> None:
@@ -325,35 +326,38 @@ def dropped(lab: Lab, options: argparse.Namespace) -> None:
 
 
 def release(lab: Lab, options: argparse.Namespace) -> None:
-    """This code's time over the latest release's. Processes of the two take turns."""
+    """This code's time over the latest release's. A process of each takes turns with the other."""
     archive = subprocess.run(["git", "archive", RELEASE, "src"], capture_output=True, check=True)
     subprocess.run(["tar", "-x", "-C", folder := lab.fresh()], input=archive.stdout, check=True)
     subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
-    old, starts, gains = {"PYTHONPATH": f"{folder}/src"}, [], []
+    old, rows = {"PYTHONPATH": f"{folder}/src"}, []
     with laboratory(**old) as theirs:
-        sides = {"ours": (lab, {}), "theirs": (theirs, old)}
-        for name in options.model or SUITE:
-            runs: dict[str, list[dict[str, float]]] = collections.defaultdict(list)
-            for _, (side, (place, env)) in itertools.product(range(options.repeats), sides.items()):
-                env = {**env, "STOKER_HOME": lab.fresh()}
-                for state in ("cold", "warm"):
-                    runs[side + state].append(place.probe("start", name, "stoker.compile", **env))
-            new, released = lab.probe("first_answers", name, ["src", old["PYTHONPATH"]])
-            row = {"model": name, "cold first answer": f"{new / released:.2f}x"}
-            starts.append(row | {"warm until native": _ratio(runs, "ourswarm", "theirswarm")})
-            ours = ["stoker.compile", "freeze"]
-            contenders = ["eager", *ours, *(f"released {each}" for each in ours)]
-            found = lab.probe("steady", name, contenders, RELEASED_SERVER=theirs.url)
-            for threads, times in found.items():
-                ratios = {n: f"{times[n][1] / times[f'released {n}'][1]:.2f}x" for n in ours}
-                gains.append({"model": name, "threads": threads, **ratios})
-        costs = collections.defaultdict(list)
-        for _, (side, (place, env)) in itertools.product(range(options.repeats), sides.items()):
-            costs[side].append(place.probe("lifetime.call_cost", **env))
-    table("Start-up, over the release's", starts)
-    table("Steady latency of the native code, over the release's", gains)
-    row = {label: _ratio(costs, "ours", "theirs", label) for label in costs["ours"][0]}
-    table("A native call, over the release's", [row])
+        for name in options.model or client.CALLS:
+            found = client.in_turns(name, [lab.environment(), theirs.environment(**old)])
+            for threads, (ours, released) in found.items():
+                cells = _quartiles({"this code": ours, "the release": released}, digits=3)
+                ratio = f"{ours[1] / released[1]:.2f}x"
+                rows.append({"call": name, "threads": str(threads), **cells, "ratio": ratio})
+    table("A native call, in milliseconds", rows)
+
+
+def cold(lab: Lab, options: argparse.Namespace) -> None:
+    """From an empty home and a new embedded server until native, while the program runs."""
+    rows = []
+    for name in options.model or client.PROGRAMS:
+        eager = lab.probe("client.cold", name, "eager")["slowest"]
+        idle, busy = (
+            lab.probe("client.cold", name, how, STOKER_SERVER="") for how in ("idle", "busy")
+        )
+        rows.append(
+            {
+                "program": name,
+                "until native: idle, busy": f"{idle['native']:.0f}, {busy['native']:.0f}",
+                "busy over idle": f"{busy['native'] / idle['native']:.1f}x",
+                "slowest call: eager, cold": f"{eager:.2f}, {busy['slowest']:.2f}",
+            }
+        )
+    table("A cold start on every core, in seconds", rows)
 
 
 def lstm(lab: Lab, options: argparse.Namespace) -> None:
@@ -401,10 +405,10 @@ def predictions(lab: Lab, options: argparse.Namespace) -> None:
     lab.run("benchmarks.predictions", "cpu")
 
 
-def _quartiles(times: dict[str, list[float]]) -> dict[str, str]:
+def _quartiles(times: dict[str, list[float]], digits: int = 1) -> dict[str, str]:
     """The median, and half the distance between the quartiles."""
     return {
-        name: f"{mid:.1f}" + f" ±{(high - low) / 2:.1f}" * (high > low)
+        name: f"{mid:.{digits}f}" + f" ±{(high - low) / 2:.{digits}f}" * (high > low)
         for name, (low, mid, high) in times.items()
     }
 
@@ -424,6 +428,7 @@ def main() -> None:
         swap,
         dropped,
         release,
+        cold,
         lstm,
         bundles,
         training,

@@ -25,19 +25,22 @@ class Lab:
         for record in self.folder.glob("server/store/keys/*/*"):
             record.unlink()
 
+    def environment(self, **env: str) -> dict[str, str]:
+        """Its stores and torch's caches are empty unless `env` names used ones."""
+        empty = {"STOKER_HOME": self.fresh(), "TORCHINDUCTOR_CACHE_DIR": self.fresh()}
+        return {**os.environ, "STOKER_SERVER": self.url, **empty, **env}
+
     def run(self, module: str, *args: str) -> None:
         """A part that prints its own tables."""
-        env = {**os.environ, "STOKER_SERVER": self.url, "STOKER_HOME": self.fresh()}
-        subprocess.run([sys.executable, "-m", module, *args], env=env, check=True)
+        subprocess.run([sys.executable, "-m", module, *args], env=self.environment(), check=True)
 
     def probe(self, function: str, *args: object, **env: str) -> Any:
         """The result of a function of benchmarks.probes, or of "MODULE.FUNCTION", in a new
-        process. Its stores and torch's caches are empty unless `env` names used ones."""
+        process."""
         module, _, function = function.rpartition(".")
-        defaults = {"STOKER_HOME": self.fresh(), "TORCHINDUCTOR_CACHE_DIR": self.fresh()}
         done = subprocess.run(
             [sys.executable, "-m", f"benchmarks.{module or 'probes'}", function, json.dumps(args)],
-            env={**os.environ, "STOKER_SERVER": self.url, **defaults, **env},
+            env=self.environment(**env),
             capture_output=True,
             text=True,
         )

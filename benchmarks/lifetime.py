@@ -12,7 +12,7 @@ from torch import nn
 
 import stoker
 from benchmarks import models
-from benchmarks.probes import clock, compiler, interleaved, main, until_native
+from benchmarks.probes import clock, compiler, main
 
 
 @torch.no_grad()
@@ -42,25 +42,6 @@ def swap(name: str, contender: str, threads: int) -> float:
         else:
             time.sleep(0.001)
     return max(times) / statistics.median(eager)
-
-
-@torch.no_grad()
-def call_cost() -> dict[str, float]:
-    """Microseconds for a native call in which the client's share is as large as it gets."""
-    torch.set_num_threads(1)
-    layers = nn.Sequential(*(nn.Linear(128, 128) for _ in range(12))).eval()
-    calls = {}
-    for label, contender, model, x in (
-        ("two operators", "stoker.compile", lambda x: (x + 1).relu(), torch.randn(8)),
-        ("two operators, backend", "backend", lambda x: (x + 1).relu(), torch.randn(8)),
-        ("12 small layers", "stoker.compile", layers, torch.randn(8, 128)),
-        ("12 small layers, frozen", "freeze", layers, torch.randn(8, 128)),
-    ):
-        run = compiler(contender)(model)
-        run(x)
-        until_native(lambda run=run, x=x: run(x))
-        calls[label] = lambda run=run, x=x: [run(x) for _ in range(1000)]
-    return {label: times[1] for label, times in interleaved(calls, 15).items()}
 
 
 @torch.no_grad()

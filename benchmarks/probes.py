@@ -3,7 +3,6 @@
 import copy
 import functools
 import json
-import os
 import random
 import re
 import resource
@@ -14,9 +13,7 @@ import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-import psutil
 import torch
 
 from benchmarks import models, peers
@@ -95,31 +92,6 @@ def start(name: str, contender: str) -> dict[str, float]:
 
 
 @torch.no_grad()
-def first_answers(name: str, sources: list[str]) -> list[float]:
-    """The median seconds to a cold first answer with stoker from each folder. Fresh processes vary
-    by a third, so these are forks of one that has the model, 15 for each, in turns."""
-    torch.set_num_threads(1)
-    workload, times = models.load(name), {source: [] for source in sources}
-    workload.model(*workload.args)
-    for turn, source in enumerate(sources * 15):
-        reader, writer = os.pipe()
-        if not os.fork():
-            sys.path.insert(0, source)
-            os.environ["STOKER_HOME"] += f"/{turn}"
-            began = clock()
-            call = workload.compiled(compiler("stoker.compile"))
-            call()
-            os.write(writer, str(clock() - began).encode())
-            for tracer in psutil.Process().children():
-                tracer.kill()
-            os._exit(0)
-        os.wait()
-        os.close(writer)
-        times[source].append(float(os.read(reader, 64)))
-    return [statistics.median(each) for each in times.values()]
-
-
-@torch.no_grad()
 def ragged(contender: str, seconds: float) -> list[tuple[float, float]]:
     """When each of 500 requests began, and how long it took. They arrive evenly over `seconds`."""
     torch.set_num_threads(1)
@@ -183,13 +155,6 @@ def _ready(workload: models.Workload, contender: str) -> Callable[[], torch.Tens
         return peers.onnx_runtime(workload)
     if contender.startswith("bare "):
         return peers.bare_runtime(_ready(workload, contender.removeprefix("bare ")))
-    if contender.startswith("released "):
-        # This client, with the code that the release's server builds.
-        from stoker._protocol import key
-
-        server = {"STOKER_SERVER": os.environ["RELEASED_SERVER"]}
-        with patch.dict(os.environ, server), patch.object(key, "CODEGEN", key.OLDEST_CODEGEN):
-            return _ready(workload, contender.removeprefix("released "))
     call = workload.compiled(compiler(contender, workload.dynamic))
     # Dynamo reads this from the global settings, not from `options`.
     with torch._inductor.config.patch(freezing=contender == "stock freezing"):

@@ -14,6 +14,7 @@ from support import forget, graph_of, native, only_native_calls, resolvers
 import stoker
 from stoker._fx.interpret import Uncompiled
 from stoker._graph.model import Node, Ref
+from stoker._native import overlap
 from stoker._store import Store
 from stoker._supply.checks import differences, trials
 
@@ -249,3 +250,57 @@ def test_one_element_is_noticed_beside_a_masks_huge_values(dtype):
     actual[5, 5] = 1.25
     place, text = differences.find([actual], [expected], lambda *_: [expected], lenient=True)
     assert place == 0 and "at [5, 5]" in text
+
+
+def test_a_warm_up_on_zeros_is_not_all_that_is_checked(plant):
+    plant(right_on_zeros)
+    run = stoker.compile(right)
+    run(torch.zeros(40), torch.zeros(30, 40))
+    assert not stoker.wait(200) and "differs" in stoker.stats().graphs[-1].reason
+    assert_right(run)
+
+
+def right_on_zeros(state, x):
+    return right(state, x * 1.01)
+
+
+def test_a_copy_keeps_the_bytes_of_booleans():
+    mask = torch.tensor([[0, 255], [2, 1]], dtype=torch.uint8).t()
+    assert torch.equal(overlap.copy_of(mask.view(torch.bool)).view(torch.uint8), mask)
+
+
+def in_dynamo(patch):
+    """It takes one function for another."""
+    from torch._dynamo.output_graph import OutputGraph
+
+    def create_proxy(self, kind, target, *args, **kwargs):
+        return stock(self, kind, torch.sinh if target is torch.sin else target, *args, **kwargs)
+
+    stock = OutputGraph.create_proxy
+    patch.setattr(OutputGraph, "create_proxy", create_proxy)
+
+
+def in_aot_autograd(patch):
+    """It gets only the backward graph wrong."""
+    from torch.fx.experimental.proxy_tensor import PythonKeyTracer
+
+    def create_node(self, kind, target, *args, **kwargs):
+        wrong = torch.ops.aten.cosh.default if target is torch.ops.aten.cos.default else target
+        return stock(self, kind, wrong, *args, **kwargs)
+
+    stock = PythonKeyTracer.create_node
+    patch.setattr(PythonKeyTracer, "create_node", create_node)
+
+
+@pytest.mark.parametrize("first", [torch.zeros, torch.randn])
+@pytest.mark.parametrize(("fault", "says"), [(in_dynamo, "result"), (in_aot_autograd, "gradient")])
+def test_a_trace_that_differs_from_eager_is_never_used(fault, says, first, monkeypatch, home):
+    fault(monkeypatch)
+    run = stoker.compile(lambda x: torch.sin(x) * 2)
+    for x in (first(5).requires_grad_(), *(torch.randn(5, requires_grad=True) for _ in "12")):
+        torch.testing.assert_close(y := run(x), x.sin() * 2)
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], x.cos() * 2)
+        assert not stoker.wait(200)
+    [graph] = stoker.stats().graphs
+    assert "traces it wrongly" in graph.reason and says in graph.reason
+    assert (stoker.stats().failures, list(home.glob("traces/*/*"))) == (1, [])

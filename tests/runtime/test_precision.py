@@ -5,10 +5,11 @@ import math
 import shlex
 import threading
 from pathlib import Path
+from unittest import TestCase
 
 import pytest
 import torch
-from support import Server, compiler_script, forget, native, only_native_calls, resolvers
+from support import Server, compiler_script, forget, native, only_native_calls, resolvers, until
 from torch import nn
 
 import stoker
@@ -302,3 +303,27 @@ def test_the_error_of_results():
     assert of(([1.0, math.nan], [1.0, 1.0])) == of(([1.0], [inf])) == of(([1.0], [0.0])) == inf
     assert of(([0.0], [0.0])) == of(([], [])) == 0
     assert of(([1, 2, 3, 4], [1, 2, 3, 5])) == 0.25
+
+
+@torch.no_grad()
+def test_the_tolerance_keeps_holding():
+    model, x = mlp(), torch.randn(9, 128)
+    model[0].weight[:, 5] = 0
+    run = native(model, {"precision": "int8"})
+    for _ in range(20):
+        run(x)
+    assert stoker.wait(100) and row().precision == "int8"
+    x[:, 5] = 1e6
+    until(lambda: error(run(x), model(x)) < 0.1 and row().precision == "bfloat16")
+    with only_native_calls():
+        assert stoker.wait(200) and error(run(x), model(x)) < MOST["bfloat16"]
+
+
+def test_samples_take_under_a_fiftieth_of_the_calls_time(monkeypatch):
+    meter, samples = errors.Meter(None, TestCase().id), 0
+    monkeypatch.setattr(errors.time, "perf_counter", lambda: 0.01)
+    for calls in range(1, 100_001):
+        if meter.wants_sample(calls, 0, in_background=True):
+            samples += 1
+            meter.charge(0.05)
+    assert 0.01 < samples * 0.05 / 1000 < 0.02

@@ -220,14 +220,12 @@ def test_an_output_that_the_loss_does_not_use_adds_nothing(compile):
         x = torch.randn(3, requires_grad=True)
         for used in ([0], [1, 2]):
             x.grad = None
-            with (
-                only_native_calls() if compile.__name__ != "<lambda>" else contextlib.nullcontext()
-            ):
-                outputs = compile(stages)(x)
-                sum(outputs[place].sum() for place in used).backward()
+            outputs = compile(stages)(x)
+            sum(outputs[place].sum() for place in used).backward()
             yield x.grad
 
-    assert_same(story, compile)
+    with only_native_calls():
+        assert_same(story, compile)
 
 
 @both_routes
@@ -293,7 +291,7 @@ def test_a_custom_operators_backward_is_never_taken_from_an_old_trace():
     assert "does not guard the code of stoker_tests.halve" in repr(stoker.stats())
 
 
-def test_gradients_are_native_also_where_a_fork_cannot_compute_them():
+def test_gradients_are_traced_after_dynamo_and_autograd_have_run_in_the_process():
     found = run_script("""
         import stoker
         torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(2))

@@ -102,9 +102,6 @@ CHANGES = {
     "hook for every module": lambda _, patch: patch.setitem(
         nn.modules.module._global_forward_hooks, -1, lambda *given: -given[2]
     ),
-    "precision": lambda _, patch: patch.setattr(
-        torch.backends.mkldnn.matmul, "fp32_precision", "bf16"
-    ),
     "global": lambda _, patch: patch.setitem(globals(), "GAIN", 7.0),
 }
 
@@ -133,6 +130,18 @@ def test_a_change_is_noticed(watched, change, monkeypatch):
     finally:
         monkeypatch.undo()
         Block.__bases__ = (Base,)
+
+
+def test_a_change_of_precision_is_noticed(watched):
+    net, _, x, guards = watched
+    before, torch.backends.mkldnn.matmul.fp32_precision = (
+        torch.backends.mkldnn.matmul.fp32_precision,
+        "bf16",
+    )
+    try:
+        assert not guards.hold(net, (x,), {})
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = before
 
 
 def test_a_module_that_is_replaced_is_freed(watched):

@@ -30,6 +30,7 @@ NICENESS = 3
 # For `waitpid`, so that it sees such a child.
 ANY_KIND = 0x40000000
 _SHARES_MEMORY, _SUSPENDS_CALLER = 0x100, 0x4000
+_FIXED, _MOST_COPIED = 0x10, 1 << 20
 _CLOSE_RANGE, _LAST = 436, 2**31 - 1
 _NO_NEW_PRIVILEGES, _SET_SECCOMP, _FILTER = 38, 22, 2
 # The exit status of a child that the kernel would not confine.
@@ -69,7 +70,7 @@ def confined_copy(channel: int, limits: Mapping[int, int]) -> int:
     def step(name: str, *args: int | bytes | ctypes.Array[ctypes.c_char]) -> Callable[[], int]:
         return partial(libc[name], *(word(a) if isinstance(a, int) else a for a in args))
 
-    rules = confinement.instructions()
+    rules, shared = confinement.instructions(), _shared_memory()
     code = ctypes.create_string_buffer(b"".join(rules))
     program = struct.pack("HP", len(rules), ctypes.addressof(code))
     # Each of these gives 0 if it works.
@@ -83,7 +84,7 @@ def confined_copy(channel: int, limits: Mapping[int, int]) -> int:
     failures = filter(None, map(operator.call, confine))
     in_child = [
         step("nice", max(NICENESS - os.nice(0), 0)),
-        *(step("mprotect", *stretch, mmap.PROT_READ) for stretch in _shared_memory()),
+        *(step("mprotect", *stretch, mmap.PROT_READ) for *stretch, _ in shared),
         *(step("setrlimit", kind, struct.pack("LL", most, most)) for kind, most in limits.items()),
         partial(list, map(os._exit, itertools.compress([UNCONFINED], failures))),
         step("read", channel, ctypes.create_string_buffer(1), 1),
@@ -106,6 +107,10 @@ def confined_copy(channel: int, limits: Mapping[int, int]) -> int:
         if ids != [0]:
             _imp.release_lock()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    for start, size, name in shared if ids == [0] else ():
+        # Locks between processes, such as tqdm's, lie in such memory, and are taken while tracing.
+        if size <= _MOST_COPIED and name.startswith((b"/dev/shm/", b"/dev/zero", b"/memfd:")):
+            _make_private(start, size)
     return _checked(ids[0])
 
 
@@ -122,10 +127,19 @@ def _checked(result: int) -> int:
     return result
 
 
-def _shared_memory() -> list[tuple[int, int]]:
-    maps = Path("/proc/self/maps").read_bytes()
-    found = re.findall(rb"(?m)^(\w+)-(\w+) .w.s", maps)
-    return [(int(start, 16), int(end, 16) - int(start, 16)) for start, end in found]
+def _shared_memory() -> list[tuple[int, int, bytes]]:
+    """The start, size and name of each mapping through which a write would leave the process."""
+    found = re.findall(
+        rb"(?m)^(\w+)-(\w+) .w.s(?: +\S+){3} *(.*)", Path("/proc/self/maps").read_bytes()
+    )
+    return [(int(start, 16), int(end, 16) - int(start, 16), name) for start, end, name in found]
+
+
+def _make_private(start: int, size: int) -> None:
+    contents, kind = ctypes.string_at(start, size), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _FIXED
+    words = (start, size, mmap.PROT_READ | mmap.PROT_WRITE, kind, -1, 0)
+    ctypes.PyDLL(None).mmap(*map(ctypes.c_long, words))
+    ctypes.memmove(start, contents, size)
 
 
 def detached(

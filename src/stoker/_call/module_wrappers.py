@@ -10,7 +10,6 @@ import copy
 import functools
 import inspect
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,9 +32,10 @@ def wrap_module(model: torch.nn.Module, arguments: dict[str, Any]) -> torch.nn.M
 
 def _model(wrapper: Any) -> Any:
     """It also follows the model to another class."""
-    model = wrapper._stoker_call._stoker_function
-    if not _is_dynamo_compiling() and type(model) is not type(wrapper)._stoker_kind:
-        vars(object)["__class__"].__set__(wrapper, _subclass(type(model)))
+    model, own = wrapper._stoker_call._stoker_function, type(wrapper)
+    if not _is_dynamo_compiling() and type(model) is not own._stoker_kind:
+        type.__setattr__(own, "_stoker_kind", type(model))
+        type.__setattr__(own, "__bases__", (_Unregistered, type(model)))
     return model
 
 
@@ -52,22 +52,34 @@ def _compiled_forward(wrapper: Any) -> Compiled:
     return bare  # type: ignore[no-any-return]
 
 
-def _method(kind: type, name: str) -> Callable[..., Any]:
+class _Method:
     """A method may go straight to submodules, past the model's own call."""
 
-    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_dynamo_compiling():
-            return getattr(kind, name)(_model(self), *args, **kwargs)
-        found = inspect.getattr_static(type(_model(self)), name)
-        if name == "forward" and type(found) is types.FunctionType:
-            return _compiled_forward(self)(*args, **kwargs)
-        method = found.__get__(self, type(self)) if hasattr(found, "__get__") else found
-        if isinstance(router := self._stoker_call._stoker_router, Eager):
-            return method(*args, **kwargs)
-        router.note_use()
-        return router.descent.run(method, args, kwargs)
+    def __init__(self, kind: type, name: str) -> None:
+        self.name, self.first = name, inspect.getattr_static(kind, name)
 
-    return functools.wraps(getattr(kind, name))(run)
+    def __get__(self, wrapper: Any, owner: Any = None) -> Any:
+        if wrapper is None:
+            return getattr(owner._stoker_kind, self.name)
+        if _is_dynamo_compiling():
+            return getattr(_model(wrapper), self.name)
+        found = inspect.getattr_static(type(_model(wrapper)), self.name)
+        if type(found) is not types.FunctionType:
+            return getattr(_model(wrapper), self.name)
+        bare = _compiled_forward(wrapper) if self.name == "forward" else None
+
+        @functools.wraps(found)
+        def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if bare is not None:
+                return bare(*args, **kwargs)
+            if _is_dynamo_compiling() or isinstance(
+                router := self._stoker_call._stoker_router, Eager
+            ):
+                return found(self, *args, **kwargs)
+            router.note_use()
+            return router.descent.run(found, (self, *args), kwargs)
+
+        return types.MethodType(run, wrapper)
 
 
 def _public_methods(kind: type) -> list[str]:
@@ -96,22 +108,22 @@ def _subclass(kind: Any) -> type:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if modules.is_fx_tracing():
             # FX looks for the module that is called among its root's, which has only this one.
-            return kind.__call__(self, *args, **kwargs)
+            return type(_model(self)).__call__(self, *args, **kwargs)
         _model(self)
         return self._stoker_call(*args, **kwargs)
 
-    def new(_: type, /, *args: Any, **kwargs: Any) -> Any:
+    def new(own: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`type(self)(...)`, as in a slice of a Sequential, makes another model, uncompiled."""
-        other = kind.__new__(kind)
+        other = own._stoker_kind.__new__(own._stoker_kind)
         # Without arguments the caller may be one that fills in the `__dict__` by itself.
         with contextlib.nullcontext() if args or kwargs else contextlib.suppress(TypeError):
             other.__init__(*args, **kwargs)
         return other
 
     def missing(self: Any, name: str) -> Any:
-        if name.startswith("_stoker") or type(model := _model(self)) is kind:
+        if name.startswith("_stoker") or type(self)._stoker_kind is type(_model(self)) is kind:
             return kind.__getattr__(self, name)
-        return getattr(model, name)
+        return getattr(_model(self), name)
 
     def set_class(self: Any, other: type) -> None:
         """`parametrize` and FSDP derive it from the class that they find."""
@@ -127,7 +139,7 @@ def _subclass(kind: Any) -> type:
         return wrap(model, self._stoker_call._stoker_arguments)
 
     members = {
-        **{name: _method(kind, name) for name in ("forward", *_public_methods(kind))},
+        **{name: _Method(kind, name) for name in ("forward", *_public_methods(kind))},
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
         "__doc__": kind.__doc__,
@@ -162,13 +174,8 @@ def _forwarding(meta: Any) -> type:
             if kind is None or name.startswith(("_abc", "__abstract")):
                 super().__setattr__(name, value)
             else:
-                setattr(
-                    kind,
-                    name,
-                    value.__wrapped__
-                    if value is vars(cls).get(name, cls) and hasattr(value, "__wrapped__")
-                    else value,
-                )
+                # What `mock` puts back is the wrapper's own member, which stood for the model's.
+                setattr(kind, name, value.first if isinstance(value, _Method) else value)
 
         def __delattr__(cls, name: str) -> None:
             kind = vars(cls).get("_stoker_kind")

@@ -5,6 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,7 +22,7 @@ from stoker._report import ledger
 from stoker._report.ledger import Row
 from stoker._settings import UNFROZEN, Settings
 from stoker._torch import entry, modes, module_calls, modules
-from stoker._tracing import breaks, cases, reach
+from stoker._tracing import breaks, cases, reach, saved
 from stoker._tracing.cases import Call
 from stoker._tracing.findings import Findings
 from stoker._tracing.record import Declined, Subject
@@ -55,11 +56,8 @@ class Router:
         )
         dynamic, fullgraph = arguments.get("dynamic"), bool(arguments.get("fullgraph"))
         subject = Subject(inner is not None, dynamic, fullgraph)
-        # Unrelated models of one class have traces of their own.
-        place = inner[1] if inner else getattr(function, "__module__", None)
-        if not inner and isinstance(owner, torch.nn.Module):
-            place = reach.build(owner)
-        self.table = Table(row, repr((place, name, named, dynamic)), settings)
+        self._identity = (inner[1] if inner else None, name, named, dynamic)
+        self.table = Table(row, settings)
         self.findings = Findings(row)
         self.scheduler = Scheduler(self.table, function, subject, self.findings)
         ledger.observe(self.table, row)
@@ -122,6 +120,8 @@ class Router:
         self.note_use()
         if reason := entry.why_disabled():
             return self._excused(reason, args, kwargs)
+        if not hasattr(self.table, "folder"):
+            self.table.folder = self._folder()
         traces: Iterable[Trace] = ()
         if self.table.has_unread or self.table.traces is not tried:
             traces = self.table.everything()
@@ -136,6 +136,13 @@ class Router:
             self._wait_for(snapshot)
             traces = self.table.traces
         return result
+
+    def _folder(self) -> Path:
+        """Unrelated models of one class have a folder each."""
+        owner = getattr(self.function, "__self__", self.function)
+        is_module = isinstance(owner, torch.nn.Module)
+        place = reach.build(owner) if is_module else getattr(self.function, "__module__", None)
+        return saved.folder(self.settings.home, repr((place, self._identity)))
 
     def _decided(self, call: Call, stance: str | None) -> tuple[Decision, Snapshot | None]:
         """With the child for the call, if it gets one. No fault of stoker's reaches the call."""

@@ -22,8 +22,11 @@ _LOADING = "a saved trace is being loaded"
 
 
 class Table:
-    def __init__(self, row: Row, identity: str, settings: Settings) -> None:
-        self.row, self.folder, self.settings = row, saved.folder(settings.home, identity), settings
+    # Known from the first call on, when the model is complete.
+    folder: Path
+
+    def __init__(self, row: Row, settings: Settings) -> None:
+        self.row, self.settings = row, settings
         # The most recently used first.
         self.traces: tuple[Trace, ...] = ()
         # Dynamo's memory of what varies, from the latest trace.

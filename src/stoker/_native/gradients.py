@@ -166,7 +166,11 @@ class _Graph(torch.autograd.Function):
         end = len(results) - plan.numbers
         outputs = [results[place].detach() for place in plan.results]
         ctx.numbers, ctx.layouts = results[end:], [(o.shape, o.dtype, o.device) for o in outputs]
-        ctx.save_for_backward(*results[plan.first_saved : end])
+        # Autograd distrusts views that were made without gradients, as an uncompiled graph's are.
+        saved = (
+            each if each is None else each.detach() for each in results[plan.first_saved : end]
+        )
+        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 

@@ -9,12 +9,13 @@ import torch
 
 from stoker._errors import CallerOnlyError, GraphBreakError, UnsupportedError, describe
 from stoker._torch import cuda
-from stoker._tracing import breaks, saved
+from stoker._tracing import breaks, causes, saved
 from stoker._tracing.cases import Call
 from stoker._tracing.record import Envelope, Subject, Traced
 
 if TYPE_CHECKING:
     from stoker._call.table import Table
+    from stoker._call.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Order:
     varying: frozenset[int]
     history: bytes | None
     newer: list[Envelope]
+    # How many traces in a row were made for this very case.
+    repeats: int
 
 
 def answer(
@@ -65,15 +68,25 @@ def _traced(
     trace = table.open(traced.envelope, rehearsing=True)
     if not trace.holds(*call):
         raise UnsupportedError("its guards do not hold for the call that was traced")
-    if table.settings.verify is not False and (
-        difference := rehearsal.difference(call, trace.run, tensors, traced.reads_threads)
-    ):
-        reason = f"torch traces it wrongly: {difference}"
+    reason = None
+    if order.repeats >= 2 and (cause := rehearsal.in_twin(lambda: _after(trace, call, subject))):
+        reason = f"each call changes what the next one reads, and would need a trace: {cause}"
+    elif table.settings.verify is not False:
+        difference = rehearsal.difference(call, trace.run, tensors, traced.reads_threads)
+        reason = difference and f"torch traces it wrongly: {difference}"
+    if reason:
+        # Dynamo in the caller's process would do no better.
         found = _refusal(table, subject, call, UnsupportedError(reason))
-        return found if found.broken else Traced(wrong=reason)
+        return found if found.broken else Traced(untraceable=reason)
     if not traced.local:
         traced.file = saved.file_of(table.folder, traced.envelope)
     return traced
+
+
+def _after(trace: "Trace", call: Call, subject: Subject) -> str | None:
+    """Why the trace no longer holds for its own call, once it has run."""
+    trace.run(*call)
+    return causes.of_a_miss([trace], call, subject.inner)
 
 
 def _refusal(table: "Table", subject: Subject, call: Call, error: UnsupportedError) -> Traced:

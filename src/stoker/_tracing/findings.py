@@ -17,6 +17,7 @@ class Findings:
     def __init__(self, row: Row) -> None:
         self.row, self.traces = row, 0
         self.last_cause: str | None = None
+        self._latest: tuple[Case | None, int] = None, 0
         # By the structure of the arguments: why Dynamo has to run in the caller's process, why no
         # trace can be used, and why none would pay.
         self.in_caller: dict[int, str] = {}
@@ -26,11 +27,17 @@ class Findings:
         self.breaks: dict[bool, Break | None] = {}
         self._accidents, self.rests_until = 0, 0.0
 
+    def repeats(self, case: Case) -> int:
+        """How many of the latest traces were made for it."""
+        return self._latest[1] if self._latest[0] == case else 0
+
     def take(self, traced: Traced, case: Case, grad: bool) -> None:
         row, self._accidents = self.row, 0
         for cause in ("mishap", "accidents"):
             row.reasons.pop(cause, None)
-        self.traces += traced.envelope is not None
+        if traced.envelope:
+            self.traces += 1
+            self._latest = case, self.repeats(case) + 1
         if traced.traceback:
             count("failures")
             log.info("stoker: tracing %s failed\n%s", row.name, traced.traceback)
@@ -38,9 +45,9 @@ class Findings:
             self.breaks[grad] = found = traced.broken
             if found.has_modules:
                 row.reasons["next"] = f"its modules are traced at its next call: {found.reason}"
-        elif traced.wrong:
-            remember(self.untraceable, case.structure, traced.wrong)
-            row.fail(case.structure, traced.wrong)
+        elif traced.untraceable:
+            remember(self.untraceable, case.structure, traced.untraceable)
+            row.fail(case.structure, traced.untraceable)
         elif traced.refusal:
             self.take_in_caller(case, traced.refusal)
         elif traced.local:

@@ -127,8 +127,8 @@ class Traced:
     traceback: str | None = None
     # Set in place of a refusal where the function is to run as Python.
     broken: Break | None = None
-    # How its trace differs from eager.
-    wrong: str | None = None
+    # Why no trace of it is any use, wherever it is made.
+    untraceable: str | None = None
 
 
 class Declined(Exception):

@@ -8,8 +8,9 @@ import contextlib
 import math
 import os
 import pickle
+import signal
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -24,6 +25,7 @@ from stoker._tracing.cases import Call
 _MOST_ELEMENTS = 1 << 18
 _DEPTH = 6
 Seen = dict[str, Any]
+T = TypeVar("T")
 
 
 def difference(
@@ -37,10 +39,10 @@ def difference(
 
     def compared() -> str | None:
         with contextlib.nullcontext() if threads else openmp.one_core():
-            expected = _in_twin(lambda: _seen(function(*args, **kwargs), call, state))
+            expected = in_twin(lambda: _seen(function(*args, **kwargs), call, state))
             if isinstance(expected, str):
                 return None
-            actual = _in_twin(lambda: _seen(replay(*call), call, state))
+            actual = in_twin(lambda: _seen(replay(*call), call, state))
         if isinstance(actual, str):
             return f"it fails where eager does not ({actual})"
         differing = (name for name in expected if not _agree(actual.get(name, ()), expected[name]))
@@ -56,7 +58,7 @@ def difference(
     return found
 
 
-def _in_twin(work: Callable[[], Seen]) -> Seen | str:
+def in_twin(work: Callable[[], T]) -> T | str:
     """What it gives, or else why it failed."""
     reading, writing = os.pipe()
     if not (pid := forking.twin()):
@@ -71,7 +73,9 @@ def _in_twin(work: Callable[[], Seen]) -> Seen | str:
     os.close(writing)
     with open(reading, "rb") as stream:
         data = stream.read()
-    os.waitpid(pid, 0)
+    if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGSEGV:
+        # Large tensors in shared memory cannot be written to here.
+        return "it crashed"
     if not data:
         raise ChildProcessError("a process that compares the trace with eager was killed")
     return pickle.loads(data)  # type: ignore[no-any-return]
@@ -135,11 +139,8 @@ def _agree(actual: Any, expected: Any) -> bool:
     # A mask's "minus infinity" may be the least finite number, which would hide every error.
     usual = theirs.abs() < torch.finfo(dtype).max / 2
     scale = float(theirs[usual].abs().square().mean().sqrt().nan_to_num())
-    if dtype.itemsize <= 2:
-        ours = torch.where(
-            usual & ((ours - theirs)[usual].norm() <= 0.05 * theirs[usual].norm()), theirs, ours
-        )
-    share = math.sqrt(torch.finfo(dtype).eps) / 4
-    # Autocast and float32 steps lie behind many results of float64.
-    share = max(share, 5e-5)
+    if dtype.itemsize <= 2 and (ours - theirs)[usual].norm() <= 0.05 * theirs[usual].norm():
+        ours = torch.where(usual, theirs, ours)
+    # Steps in float32 lie behind many results in float64.
+    share = max(math.sqrt(torch.finfo(dtype).eps) / 4, 5e-5)
     return bool(torch.isclose(ours, theirs, share, share * scale + 1e-6, equal_nan=True).all())

@@ -173,7 +173,7 @@ class Scheduler:
         varying = self._seen.get(case.structure, (case, frozenset()))[1]
         newer = [t.envelope for t in self.table.traces if id(t) not in snapshot.known]
         varying = frozenset(range(len(case.sizes))) if self.subject.dynamic else varying
-        return child.Order(varying, self.table.history, newer)
+        return child.Order(varying, self.table.history, newer, self.findings.repeats(case))
 
     def _save(self, traced: Traced) -> None:
         settings = self.table.settings
