@@ -15,7 +15,7 @@ import psutil
 import torch
 
 import stoker
-from benchmarks import llama, models
+from benchmarks import models
 from benchmarks.precision import limits, prose
 from benchmarks.probes import clock, main
 
@@ -60,6 +60,8 @@ class Generator:
 
 def _prompts() -> dict[str, torch.Tensor]:
     import transformers
+
+    from benchmarks import llama
 
     split = transformers.AutoTokenizer.from_pretrained(models.SMOLLM2)
     ids = torch.tensor(split(" ".join(prose()[:100])).input_ids)

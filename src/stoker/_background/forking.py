@@ -22,6 +22,7 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from stoker._background import confinement
 
@@ -82,7 +83,7 @@ def confined_copy(channel: int, limits: Mapping[int, int]) -> int:
         step("prctl", _SET_SECCOMP, _FILTER, program, 0, 0),
     ]
     failures = filter(None, map(operator.call, confine))
-    in_child = [
+    in_child: list[Callable[[], Any]] = [
         step("nice", max(NICENESS - os.nice(0), 0)),
         *(step("mprotect", *stretch, mmap.PROT_READ) for *stretch, _ in shared),
         *(step("setrlimit", kind, struct.pack("LL", most, most)) for kind, most in limits.items()),
@@ -95,8 +96,8 @@ def confined_copy(channel: int, limits: Mapping[int, int]) -> int:
     clone = step("syscall", confinement.number("clone") or -1, 0, 0, 0, 0, 0)
     ids: list[int] = []
     # A collection would run finalizers.
-    split = [gc.disable, partial(ids.extend, map(operator.call, [clone]))]
-    branch = map({0: in_child}.get, ids, [[gc.enable] * gc.isenabled()])
+    split: list[Callable[[], Any]] = [gc.disable, partial(ids.extend, map(operator.call, [clone]))]
+    branch: Any = map({0: in_child}.get, ids, [[gc.enable] * gc.isenabled()])
     steps = itertools.chain(split, itertools.chain.from_iterable(branch))
     # Signals stay blocked in the child, so that it runs none of the user's handlers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())

@@ -1,6 +1,7 @@
 """A trace's guards, as one process runs them. Every one is checked at every call."""
 
 import marshal
+import weakref
 from typing import Any
 
 from stoker._log import log
@@ -15,8 +16,9 @@ class Guards:
         self.identities = conditions.Identities(record.fingerprints)
         namespace = conditions.namespace(scope, record.constants, self.identities)
         exec(marshal.loads(record.guards), namespace)
-        # Taken out, since a cycle would keep a dropped model until the next full collection.
-        self._failure, self._assumed = namespace.pop("failure"), namespace.pop("assumed")
+        self._failure, self._assumed = namespace["failure"], namespace["assumed"]
+        # The functions and their globals are a cycle, which would keep a dropped model in memory.
+        weakref.finalize(self, namespace.clear).atexit = False
         # The reads that the assumptions were last worked out from, and whether they held.
         self._latest: tuple[Pins, bool] | None = None
 

@@ -159,8 +159,8 @@ def _subclass(kind: Any) -> type:
         # Hooks are given the model, and look it up among what `named_modules` gave.
         members["__eq__"] = lambda self, other: _model(self) is original(other)
         members["__hash__"] = lambda self: hash(_model(self))
-    meta = _forwarding(type(kind))
-    return meta(kind.__name__, (_Unregistered, kind), members)  # type: ignore[no-any-return]
+    meta: Any = type(kind)
+    return _forwarding(meta)(kind.__name__, (_Unregistered, kind), members)  # type: ignore[no-any-return]
 
 
 @functools.cache

@@ -139,7 +139,7 @@ class Router:
 
     def _folder(self) -> Path:
         """Unrelated models of one class have a folder each."""
-        owner = getattr(self.function, "__self__", self.function)
+        owner: Any = getattr(self.function, "__self__", self.function)
         is_module = isinstance(owner, torch.nn.Module)
         place = reach.build(owner) if is_module else getattr(self.function, "__module__", None)
         return saved.folder(self.settings.home, repr((place, self._identity)))

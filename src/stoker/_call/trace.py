@@ -135,11 +135,11 @@ class _Graph:
         *assumed, self._traced = self.forward.overlap
         self._signature = overlap.signature_reader(*assumed)  # type: ignore[arg-type]
         self._written = sorted(self.forward.overlap[1])
-        self.gradients = backward and Gradients(
-            backward.plan,
-            partial(codec.unpack, backward.graph, Graph, "graph"),
-            partial(self._maker, "backward", backward.literals),
-        )
+        self.gradients: Gradients | None = None
+        if backward is not None:
+            graph = partial(codec.unpack, backward.graph, Graph, "graph")
+            make = partial(self._maker, "backward", backward.literals)
+            self.gradients = Gradients(backward.plan, graph, make)
 
     @cached_property
     def dispatcher(self) -> Dispatcher:

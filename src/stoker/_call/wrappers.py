@@ -47,8 +47,8 @@ def wrap(model: Any, arguments: dict[str, Any]) -> Any:
 
         return wrap_module(model, arguments)
     # As for torch.compile, the outermost of `compile` and `disable` decides.
-    model = modules.innermost(model)
-    return (Compiled if isinstance(model, _ROUTINES) else _like(type(model)))(model, arguments)
+    kind: Any = type(model := modules.innermost(model))
+    return (Compiled if issubclass(kind, _ROUTINES) else _like(kind))(model, arguments)
 
 
 def original(model: Any) -> Any:

@@ -143,7 +143,7 @@ class _Later(torch.autograd.Function):
         return result.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[Any, ...]:
         call: _Call = ctx.call
         others, own = call.gradients.plan.ancestors[ctx.place], call.own(ctx.place, gradient)
         found: Sequence[Any] = [None] * len(others)

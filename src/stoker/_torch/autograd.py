@@ -37,7 +37,7 @@ def ancestors(results: dict[int, torch.Tensor]) -> dict[int, list[int]]:
     """For each result, those of the others from which it is computed."""
     at = {(out.grad_fn, out.output_nr): place for place, out in results.items() if out.grad_fn}
     below: dict[Any, frozenset[int]] = {None: frozenset()}
-    unvisited = [out.grad_fn for out in results.values()]
+    unvisited: list[Any] = [out.grad_fn for out in results.values()]
     while unvisited:
         edges = () if (node := unvisited[-1]) in below else node.next_functions
         if waiting := [other for other, _ in edges if other not in below]:

@@ -63,7 +63,7 @@ class Backend:
         facts = aot.facts()
         assert facts is not None
         self._keep_forward(halves, inputs, paths, facts)
-        self.backward = _backward(module, *halves, facts=facts) if halves[1:] else None
+        self.backward = _backward(module, halves[0], halves[1], facts) if halves[1:] else None
         return module.forward
 
     def _keep_forward(

@@ -57,13 +57,13 @@ def _traced(
     if hides_gpus := cuda.may_see_gpus():
         cuda.hide()
     # It does the same with the CPU's, whose lock a lost thread may hold.
-    users, torch.random.default_generator = torch.default_generator, torch.Generator()  # type: ignore[attr-defined]
+    users, torch.random.default_generator = torch.default_generator, torch.Generator()
     # Inductor makes its folder when it is imported, though nothing is put there.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = "/"
     from stoker._tracing import rehearsal, tracer
 
     traced = tracer.trace(call, tensors, order.varying, order.history, subject, hides_gpus)
-    torch.random.default_generator = users  # type: ignore[attr-defined]
+    torch.random.default_generator = users
     assert traced.envelope is not None
     trace = table.open(traced.envelope, rehearsing=True)
     if not trace.holds(*call):

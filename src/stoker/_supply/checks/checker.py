@@ -194,7 +194,8 @@ class Checker:
     def _verdict(self, loaded: Loaded, example: Example, timed: bool) -> Verdict | None:
         """None if the graph has stepped up, or if the weights went or frozen ones changed
         meanwhile. A call is then checked instead."""
-        if self.variants.table.closed or (args := example.inputs()) is None:
+        args: Any = example.inputs()
+        if self.variants.table.closed or args is None:
             return None
         uncompiled = interpret.Uncompiled(self.graph.body, _GivingWay())
         written = model.mutated_inputs(self.graph)

@@ -8,6 +8,7 @@ import builtins
 import contextlib
 import dis
 import inspect
+import math
 import re
 import types
 from collections.abc import Mapping
@@ -122,7 +123,8 @@ class Writer:
             self._relation(name, args)
 
     def constant(self, value: object) -> str:
-        if type(value) in (str, int, bool, type(None)):
+        is_finite = type(value) is float and math.isfinite(value)
+        if is_finite or type(value) in (str, int, bool, type(None)):
             return repr(value)
         self.constants.append(value)
         return f"C[{len(self.constants) - 1}]"
@@ -161,10 +163,16 @@ class Writer:
         if parent.variable == "G" and inspect.ismodule(example) and identity.is_dynamos(example):
             # Dynamo's stand-ins for builtins, which eager never runs. torch's version covers them.
             return
+        if str(value.arguments.get("key")).endswith("_hooks_with_kwargs") and not example:
+            # A hook that takes keywords is among the module's hooks too, which are guarded.
+            return
         access = self._access(value, parent)
         value.variable = access if access in (*_LOCALS, "G") else self.lines.assign(access)
-        is_dictionary = value.arguments["guard_manager_enum"].name == "DICT_GUARD_MANAGER"
-        if is_dictionary:
+        with self.lines.about_one_value() if value.variable[0] == "v" else contextlib.nullcontext():
+            self._check(value, parent, example)
+
+    def _check(self, value: Value, parent: Value, example: Any) -> None:
+        if value.arguments["guard_manager_enum"].name == "DICT_GUARD_MANAGER":
             self._same(f"type({value.variable})", type(example), value)
             if not self._by_key(value):
                 self._require(f"len({value.variable}) == {len(example)}", value)
@@ -310,7 +318,10 @@ class Writer:
             case "tensor_match":
                 self._tensor(value, *args)
             case "dimension_marking":
-                marked = f"marks_fit({variable}, {self.constant(first)}, {self.constant(args[2])})"
+                marks = ", ".join(
+                    self.constant(each) if each else "{}" for each in (first, args[2])
+                )
+                marked = f"marks_fit({variable}, {marks})"
                 return f"MARKS.isdisjoint({variable}.__dict__) or {marked}"
             case "global_state":
                 return self._quickly(
