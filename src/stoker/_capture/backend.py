@@ -33,7 +33,7 @@ def backend(
 
     name, where, origin = frames.frame_name(), frames.place(), frames.origin(module)
     if settings.policy == "off":
-        return counted(module.forward, name, "the policy is off", strict=False, failure=False)
+        return counted(frames.runner(module), name, "the policy is off", False, failure=False)
     frames.add_missing_guards(module)
     frames.on_recompile_limit(
         lambda reason: ledger.uncompiled(name, reason, settings.strict, where=where)
@@ -53,7 +53,7 @@ def backend(
         forward=functools.partial(forward, settings.unfrozen()),
         backward=backward,
         inference=functools.partial(forward, settings),
-        fall_back=lambda reason: counted(module.forward, name, reason, settings.strict),
+        fall_back=lambda reason: counted(frames.runner(module), name, reason, settings.strict),
     )
 
 
@@ -69,6 +69,10 @@ def _while_tracing(code: types.CodeType) -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
+def _ran_eagerly(name: str, reason: str) -> None:
+    ledger.excused(name, reason).eager_calls += 1
+
+
 # These use torch's private API, so they wait for the check of its version.
 if not platform.why_not_here():
     from stoker._capture import aliasing
@@ -79,7 +83,7 @@ if not platform.why_not_here():
     from stoker._torch.recurrent import tracing as recurrent
 
     # Dynamo imports this module before it traces the first frame for this backend.
-    frames.around_frames_for(backend, _while_tracing)
+    frames.around_frames_for(backend, _while_tracing, _ran_eagerly)
 
 
 def dispatcher(
@@ -88,7 +92,9 @@ def dispatcher(
     try:
         graph, constants = encode(module, frozenset(weights))
     except Exception as error:
-        run: Any = counted(lambda args: module(*args), label.name, describe(error), settings.strict)
+        run: Any = counted(
+            lambda args: frames.runner(module)(*args), label.name, describe(error), settings.strict
+        )
         run._boxed_call = True
         return run  # type: ignore[no-any-return]
     own = len(graph.inputs) - len(constants)
@@ -96,7 +102,7 @@ def dispatcher(
     def uncompiled(args: list[Any]) -> Any:
         given = args[:own]
         args.clear()
-        return module(*given)
+        return frames.runner(module)(*given)
 
     return Dispatcher(label, graph, constants, settings, uncompiled)
 

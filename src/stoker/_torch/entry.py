@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -17,6 +18,7 @@ _USUAL = ("default", "eager_then_compile", "aot_eager_then_compile")
 EAGER = {
     "mode": "a dispatch mode was active, which has to see each operator",
     "tracing": "FX or the JIT was tracing the call",
+    "forward": "forward-mode differentiation was under way, and native code has no tangents",
     "force_eager": "the stance is force_eager",
 }
 
@@ -27,6 +29,8 @@ def unusual() -> str | None:
         return "mode"
     if _jit_tracing() or _fx_tracing():
         return "tracing"
+    if forward_ad._current_level >= 0:
+        return "forward"
     dynamo: Any = _modules.get("torch._dynamo.eval_frame")
     found = dynamo and getattr(dynamo, "_stance", None)
     if found is None or found.stance in _USUAL:

@@ -6,9 +6,17 @@ from traceback import FrameSummary
 
 from stoker import _places
 
+# How the text of a graph break begins if stoker asked for it.
+OURS = "stoker does not trace "
 _OUTSIDE = "move it out of the compiled code"
 # A pattern for Dynamo's text, what the user wrote, and the advice.
 _KINDS = (
+    (OURS + "(.+)", "{}", ""),
+    (
+        r"(?s)\Aassert\b.*Data.dependent|\Aassert\b.*generic_jump",
+        "an `assert` on a tensor's value",
+        "use torch._assert_async, which raises RuntimeError",
+    ),
     (r"builtin operator `?(\w+)", "`{}`", _OUTSIDE),
     (
         r"Data.dependent (?:branching|jump)|generic_jump|guard on data.dependent",
@@ -31,7 +39,8 @@ def explained(dynamos: str, stack: Sequence[FrameSummary]) -> str:
     frames = [(frame.filename, frame.lineno) for frame in reversed(stack)]
     user, last = _places.users(frames), _places.spelled(*frames[0]) if frames else ""
     where = _places.at(last) + f", reached from {user}" * (user not in ("", last))
-    facts = dynamos.partition("from user code")[0]
+    asserts = bool(stack) and re.match(r"assert\b", stack[-1].line or "")
+    facts = "assert " * bool(asserts) + dynamos.partition("from user code")[0]
     for pattern, what, advice in _KINDS:
         if found := re.search(pattern, facts):
             # Nobody can be told to edit a library.

@@ -17,7 +17,7 @@ from torch.fx.experimental import _config as shapes_config
 
 from stoker._errors import GraphBreakError
 from stoker._torch import module_calls
-from stoker._torch.dynamo import breaks
+from stoker._torch.dynamo import breaks, exact
 from stoker._torch.guards.lookups import Lookups
 from stoker._torch.guards.reads import Reads
 from stoker._torch.guards.recording import Recording
@@ -65,6 +65,7 @@ def trace(
         torch._dynamo.config.patch(_CONFIG),
         contextlib.nullcontext() if dynamic is None else set_enable_dynamic(dynamic),
         recurrent.in_dynamo(),
+        exact.tracing(),
         utils.get_metrics_context(),
         utils.dynamo_timed("stoker"),
         torch_function_mode_stack_state_mgr,

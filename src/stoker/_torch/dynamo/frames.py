@@ -10,18 +10,26 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch._dynamo import convert_frame
+from torch._dynamo import convert_frame, exc
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource, RandomValueSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.utils import guard_failures
 from torch._guards import CompileContext, TracingContext
+from torch.autograd import forward_ad
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from stoker import _places
-from stoker._torch import patches
-from stoker._torch.dynamo import breaks
+from stoker._torch import entry, patches
+from stoker._torch.dynamo import breaks, exact
+from stoker._torch.dynamo.assumed import unchanged
+from stoker._torch.guards.lookups import Lookups
+from stoker._torch.guards.reads import Reads
 
 _LAYOUT = {"stride", "is_contiguous", "dim_order", "storage_offset", "data_ptr", "untyped_storage"}
+_REFUSED = "an operator refused its arguments while it was traced"
+_UNCHANGED = "the classes, modules and environment variables that it read are unchanged"
 # Whom to tell when a frame that stoker has compiled reaches its limit, by Dynamo's number for it.
 _frames: dict[int | None, Callable[[str], object]] = {}
 
@@ -74,6 +82,12 @@ def as_called(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
         value.double() if is_drawn and value.is_floating_point() else value
         for value, is_drawn in zip(inputs, drawn)
     ]
+
+
+def runner(module: torch.fx.GraphModule) -> Callable[..., Any]:
+    """Its code alone. A lazy module's `forward` goes through the hooks that are set for all."""
+    _LazyGraphModule.force_recompile(module)
+    return module.forward
 
 
 def input_paths(module: torch.fx.GraphModule) -> list[str]:
@@ -169,9 +183,19 @@ def _observe_limit() -> None:
 
 
 def around_frames_for(
-    backend: Callable[..., Any], context: Callable[[types.CodeType], AbstractContextManager[object]]
+    backend: Callable[..., Any],
+    context: Callable[[types.CodeType], AbstractContextManager[object]],
+    ran_eagerly: Callable[[str, str], object],
 ) -> None:
-    """Dynamo gives a named backend no say in tracing, so each frame's backend is looked at."""
+    """Dynamo gives a named backend no say in tracing, so each frame's backend is looked at.
+    `ran_eagerly` is told the name of a frame that is left to Python for one call, and why."""
+
+    def left_to_python(code: types.CodeType, compile_id: Any, reason: str) -> Any:
+        ran_eagerly(code.co_name, reason)
+        # Dynamo gives a frame up once it has been asked about it some hundred times.
+        convert_frame.FRAME_COMPILE_COUNTER[compile_id.frame_id] -= 1
+        whole = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+        return ConvertFrameReturn(whole, apply_to_code=False)
 
     def scoping(compile_frame: Any) -> Any:
         def scoped(code: types.CodeType, *args: Any, **kwargs: Any) -> Any:
@@ -179,11 +203,21 @@ def around_frames_for(
             given = getattr(given, "_torchdynamo_orig_backend", given)
             if getattr(given, "compiler_fn", given) is not backend:
                 return compile_frame(code, *args, **kwargs)
-            # torch 2.11 would take two functions that differ only in a default for one.
-            guarded = torch._dynamo.config.patch(skip_guards_on_constant_func_defaults=False)
-            with guarded, context(code):
-                return compile_frame(code, *args, **kwargs)
+            if forward_ad._current_level >= 0:
+                return left_to_python(code, kwargs["compile_id"], entry.EAGER["forward"])
+            reads = Reads()
+            try:
+                with context(code), exact.tracing(), Lookups().watching(), reads.watching():
+                    found = compile_frame(code, *args, **kwargs)
+            except (exc.TorchRuntimeError, IndexError):
+                # Eager raises an error of its own type, after the Python that comes before it.
+                return left_to_python(code, kwargs["compile_id"], _REFUSED)
+            if found.guarded_code is not None:
+                root = found.guarded_code.guard_manager.root
+                root.add_dual_level_match_guard(-1, ["forward mode is off"], None)
+                root.add_lambda_guard(unchanged(reads), [_UNCHANGED], None)
+            return found
 
         return scoped
 
-    patches.for_good(patches.Patch(convert_frame, ("compile_frame",), scoping))
+    patches.for_good(patches.Patch(convert_frame, ("_compile",), scoping))

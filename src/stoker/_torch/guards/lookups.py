@@ -7,11 +7,12 @@ and the places of its keys, so that a library's registry would spoil every trace
 import collections
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.source import ConstDictKeySource
 from torch._dynamo.variables import ConstDictVariable
 
@@ -46,7 +47,7 @@ class Lookups:
 
         def fetched_by_place(key: Any, writer: Any, *, result: Any) -> None:
             """Dynamo's bytecode does so to rebuild a dictionary, or to take an input from it."""
-            self._whole.add(id(writer.tx.output.resolve_source_value(key.base)))
+            self._whole.add(id(resolved(writer.tx.output, key.base)))
 
         with (
             replaced(ConstDictVariable, "install_dict_contains_guard", contains),
@@ -68,6 +69,12 @@ class Lookups:
             and id(value) not in self._whole
             and all(isinstance(key, str | type) for key in value)
         )
+
+
+def resolved(output: Any, source: Any) -> Any:
+    """The object at the end of one of Dynamo's paths."""
+    scope = {"G": output.global_scope, "L": output.local_scope}
+    return source.get_value(scope, dict(_get_closure_vars()), weakref.WeakKeyDictionary())
 
 
 def is_nameable(key: object) -> bool:

@@ -8,8 +8,10 @@ below, an assumption that is checked, or a reason to keep the trace in its own p
 
 import abc
 import contextlib
+import functools
 import importlib.metadata
 import importlib.util
+import inspect
 import operator
 import os
 import re
@@ -19,6 +21,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo import exc, symbolic_convert, variables
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import is_from_skip_guard_source
 from torch._dynamo.variables import base, functions, user_defined
 from torch._dynamo.variables import torch as torch_variables
@@ -202,12 +205,16 @@ class Reads:
             self.paths.setdefault(id(value), variable.source.name)
         return value
 
-    def _attribute(self, variable: Any, _: Any, name: str, *, result: Any) -> None:
+    def _attribute(self, variable: Any, frame: Any, name: str, *, result: Any) -> None:
         # The class is guarded or assumed, and a dictionary with a path guards its own reads.
         if name == "__class__" or (name == "__dict__" and _is_guarded(variable)):
             return
         unguarded = result is not None and not _is_guarded(result)
         self._member(variable, name, unguarded, always=unguarded or result is None)
+        _guard_unhidden(variable, frame, name)
+        if result is not None and not unguarded and re.fullmatch(r"_global_\w+_hooks", name):
+            # Dynamo asks whether there are hooks for all modules, and does not guard the answer.
+            install_guard(result.source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
     def _slot(self, variable: Any, name: str, *, result: Any) -> None:
         """An attribute that the type's C code gives, such as a function's defaults."""
@@ -375,6 +382,23 @@ class Reads:
 
 def watch(owner: Any, name: str, observer: Callable[..., None]) -> Any:
     return patches.watching(owner, name, observer, (exc.ObservedException, NotImplementedError))
+
+
+def _guard_unhidden(variable: Any, frame: Any, name: str) -> None:
+    """An instance's own dictionary would hide what its class or its `__getattr__` gave."""
+    if not isinstance(variable, user_defined.UserDefinedObjectVariable) or not _is_guarded(
+        variable
+    ):
+        return
+    value, effects = variable.value, frame.output.side_effects
+    if (
+        type(value).__dictoffset__
+        and name not in object.__getattribute__(value, "__dict__")
+        and not hasattr(type(inspect.getattr_static(type(value), name, None)), "__set__")
+        and not effects.has_pending_mutation_of_attr(variable, name)
+    ):
+        absent = functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
+        install_guard(variable.make_guard(absent))
 
 
 def _kinds(*roots: type) -> list[type]:
