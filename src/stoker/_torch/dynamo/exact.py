@@ -113,6 +113,8 @@ def _around(hook: Any, stock: Any) -> Any:
 def _operator(stock: Any, output: Any, kind: str, target: Any, *args: Any, **kwargs: Any) -> Any:
     if kind.startswith("call_") and any(map(handlers.catches, output._current_tx)):
         _refuse("an operator whose error a `try` or `with` may catch")
+    if target is torch._assert_async and target.__name__ not in output.current_tx.f_code.co_names:
+        _refuse("`torch._assert` on a tensor's value")
     if isinstance(target, utils.numpy_method_wrapper | utils.numpy_operator_wrapper):
         arrays = [each.node.meta["example_value"] for each in args[0] if hasattr(each, "node")]
         wide = all(getattr(each, "dtype", torch.float64) is torch.float64 for each in arrays)
