@@ -6,10 +6,13 @@ from collections.abc import Callable
 from itertools import repeat
 from typing import Any
 
+import torch
+
 from stoker._torch.guards import conditions, identity
 from stoker._torch.guards.reads import Reads
 
 _ABSENT = conditions.ABSENT
+_PLAIN = (type(_ABSENT), types.NoneType, bool, str, property)
 
 
 def unchanged(reads: Reads) -> Callable[[object], bool]:
@@ -22,7 +25,8 @@ def unchanged(reads: Reads) -> Callable[[object], bool]:
             name = form.split("'")[1]
             found = getattr(objects[0], name, _ABSENT)
             # Most are methods or missing, and those are compared in one pass of C code.
-            if found is _ABSENT or isinstance(found, types.FunctionType | property):
+            plain = callable(found) or type(found) in _PLAIN
+            if plain and found is getattr(objects[0], name, _ABSENT):
                 owners.append(objects[0])
                 names.append(name)
                 members.append(found)
@@ -49,11 +53,11 @@ def _is_checked(form: str, objects: tuple[Any, ...]) -> bool:
 
 
 def _state(value: Any, depth: int = 4) -> object:
-    if identity.is_literal(value):
+    if type(value) in (int, float, complex, str, bytes, torch.device, torch.Size):
         return repr(value)
-    if depth and type(value) in (tuple, list, set, dict):
+    if depth and type(value) in (tuple, list, set, frozenset, dict):
         parts = value.items() if type(value) is dict else value
         return [_state(part, depth - 1) for part in parts]
     if isinstance(value, types.MethodType | types.BuiltinMethodType):
         return value
-    return id(value), getattr(value, "__code__", None) if callable(value) else None
+    return id(value), type(value) is types.FunctionType and value.__code__

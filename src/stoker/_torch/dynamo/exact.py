@@ -34,7 +34,7 @@ from stoker._torch.patches import Patch, applied
 # Containers of the caller's whose changes are replayed. So are attributes, cells and globals.
 _CHANGED = (list, dict, collections.OrderedDict, collections.defaultdict, collections.deque)
 # Python's own types that can be rebuilt as a result. So can torch's, and classes written in Python.
-_REBUILT = (
+_REBUILT: tuple[type, ...] = (
     *_CHANGED,
     *(object, type, types.NoneType, types.EllipsisType, types.NotImplementedType, types.ModuleType),
     *(bool, int, float, complex, str, bytes, tuple, set, frozenset, slice, range, types.CellType),
