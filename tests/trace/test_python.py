@@ -16,6 +16,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import stoker
+from stoker._torch import versions
 
 X = torch.arange(3.0)
 SYNC = {"policy": "sync", "verify": False}
@@ -149,7 +150,7 @@ REPLAYED = {
     "numpy on numbers": (
         list,
         "r = [float(f(2.5)) for f in (np.ceil, np.cos, np.exp, np.floor, np.log, np.log2)]\n"
-        "r += map(float, (np.log10(3), np.power(2, 3), np.prod((2, 3)), np.sin(1), np.sqrt(2)))",
+        "r += [float(np.log10(3) + np.power(2, 3) + np.prod((2, 3)) + np.sin(1) + np.sqrt(2))]",
     ),
     "handlers that no operator reaches": (
         list,
@@ -187,8 +188,10 @@ BROKEN = {
 def test_what_is_replayed_is_one_graph(name, compile):
     make, source, *between = REPLAYED[name]
     expected = story(step := program(source), make, *between)
+    # These versions of Dynamo have a graph break of their own there.
+    breaks = {"OrderedDict": versions.since(14), "objects": not versions.since(13)}.get(name)
     with only_native_calls():
-        assert story(compile(step, fullgraph=True), make, *between) == expected
+        assert story(compile(step, fullgraph=not breaks), make, *between) == expected
     assert stoker.stats().native_calls == 3
 
 
