@@ -306,7 +306,7 @@ def test_a_thawed_parameter_gets_its_gradient(compile):
 
 @both_routes
 def test_forward_mode_runs_eagerly_and_leaves_native_code_in_place(compile):
-    run = compile(lambda x: x * 2)
+    run = compile(lambda x: x * 2, fullgraph=True)
     for _ in range(2):
         with forward_ad.dual_level():
             tangent = forward_ad.unpack_dual(run(forward_ad.make_dual(X, X + 1))).tangent

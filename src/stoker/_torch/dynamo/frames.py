@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch._dynamo import convert_frame, exc
+from torch._dynamo import convert_frame, eval_frame, exc
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource, RandomValueSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -194,6 +194,10 @@ def around_frames_for(
         ran_eagerly(code.co_name, reason)
         # Dynamo gives a frame up once it has been asked about it some hundred times.
         convert_frame.FRAME_COMPILE_COUNTER[compile_id.frame_id] -= 1
+        # Under fullgraph=True, newer versions raise unless they have counted a frame.
+        count = getattr(eval_frame, "set_fullgraph_compiled_frame_count", None)
+        if count and count(-1) >= 0:
+            count(1)
         whole = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
         return ConvertFrameReturn(whole, apply_to_code=False)
 
