@@ -61,8 +61,6 @@ class Generator:
 def _prompts() -> dict[str, torch.Tensor]:
     import transformers
 
-    from benchmarks import llama
-
     split = transformers.AutoTokenizer.from_pretrained(models.SMOLLM2)
     ids = torch.tensor(split(" ".join(prose()[:100])).input_ids)
     found = {str(length): ids[None, :length].clone() for length in PROMPTS}

@@ -311,3 +311,18 @@ def test_inside_a_web_server(tmp_path, flags, workers):
         finally:
             web.terminate()
     assert len(native) == workers
+
+
+def test_an_error_in_native_code_comes_after_the_side_effects_before_it():
+    def lookup(table, index):
+        log.append("before")
+        found = table[index] * 2
+        log.append("after")
+        return found
+
+    log, table, run = [], torch.randn(3, 2), stoker.compile(lookup, options={"policy": "sync"})
+    with only_native_calls():
+        run(table, torch.tensor([0, 2]))
+    with pytest.raises(IndexError):
+        run(table, torch.tensor([0, 3]))
+    assert log == ["before", "after", "before"]

@@ -278,4 +278,4 @@ class Router:
         if options := {**(arguments.get("options") or {}), **options}:
             mode = arguments.pop("mode", None)
             arguments["options"] = options | ({"mode": mode} if mode else {})
-        return torch.compile(self.function, **arguments)
+        return modules.compiled(self.function, arguments)

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from stoker._background.tasks import runner
 from stoker._call.guards import Guards
+from stoker._errors import StokerError
 from stoker._fx.interpret import Uncompiled
 from stoker._graph import codec
 from stoker._graph.model import Graph
@@ -25,6 +26,7 @@ from stoker._native.dispatch import Dispatcher, Interpreted
 from stoker._native.gradients import Gradients
 from stoker._report.ledger import Label, Row
 from stoker._settings import Settings
+from stoker._supply.checks.examples import runs_unnoticed
 from stoker._torch import modes
 from stoker._torch.guards import causes
 from stoker._tracing import saved
@@ -153,6 +155,19 @@ class _Graph:
     def call(self, *args: Any) -> Sequence[Any]:
         if self._signature is not None and self._signature(args) != self._traced:
             raise Declined(None)
+        try:
+            return self._run(args)
+        except (RuntimeError, IndexError, ValueError) as error:
+            if (
+                isinstance(error, StokerError)
+                or self._written
+                or not runs_unnoticed(self.dispatcher.graph)
+            ):
+                raise
+        # Nothing has changed, so the function itself can raise, after its earlier side effects.
+        raise Declined(self.dispatcher.resolver.row)
+
+    def _run(self, args: Sequence[Any]) -> Sequence[Any]:
         results: Any
         if self.gradients is None:
             if (results := self.dispatcher.native(list(args))) is not None:

@@ -117,12 +117,18 @@ _whole = contextvars.ContextVar[Row | None]("whole", default=None)
 
 @contextlib.contextmanager
 def parts_of(whole: Row) -> Iterator[None]:
-    """The graphs that this thread meets meanwhile belong to the function of this row."""
-    token = _whole.set(whole)
+    """The graphs that this thread meets meanwhile belong to the function of this row. If Dynamo
+    finds none, the call is counted as eager."""
+    token, before = _whole.set(whole), None if whole.parts else _calls()
     try:
         yield
     finally:
         _whole.reset(token)
+        whole.eager_calls += before is not None and before == _calls()
+
+
+def _calls() -> int:
+    return sum(row.native_calls + row.eager_calls for row in list(rows))
 
 
 def observe(owner: object, row: Row) -> Row:

@@ -23,6 +23,16 @@ def compile_arguments() -> list[str]:
     return list(inspect.signature(torch.compile).parameters)[1:]
 
 
+def compiled(function: Any, arguments: dict[str, Any]) -> Any:
+    """`torch.compile`, which would switch off the checks of `torch.distributions` for everyone."""
+    kind = torch.distributions.Distribution
+    validates = kind._validate_args
+    try:
+        return torch.compile(function, **arguments)
+    finally:
+        kind.set_default_validate_args(validates)
+
+
 def own_buffers(module: torch.nn.Module) -> list[torch.Tensor]:
     return [buffer for buffer in module._buffers.values() if torch.is_tensor(buffer)]
 

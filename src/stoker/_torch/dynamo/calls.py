@@ -17,7 +17,7 @@ from torch.fx.experimental import _config as shapes_config
 
 from stoker._errors import GraphBreakError
 from stoker._torch import module_calls
-from stoker._torch.dynamo import breaks
+from stoker._torch.dynamo import breaks, exact
 from stoker._torch.guards import identity
 from stoker._torch.guards.lookups import Lookups
 from stoker._torch.guards.reads import Reads
@@ -29,9 +29,6 @@ from stoker._torch.recurrent import tracing as recurrent
 # Among the globals of Dynamo's bytecode: its module of helpers, and how the graph's name starts.
 HELPERS, GRAPH = utils, "__compiled_fn"
 _CONFIG = {
-    # By default, a hook that is added after tracing goes unnoticed.
-    "skip_nnmodule_hook_guards": False,
-    "skip_guards_on_constant_func_defaults": False,
     # This would make the bytecode import Dynamo.
     "record_runtime_overhead": False,
     "enable_cpp_symbolic_shape_guards": False,
@@ -67,6 +64,7 @@ def trace(
         torch._dynamo.config.patch(_CONFIG),
         contextlib.nullcontext() if dynamic is None else set_enable_dynamic(dynamic),
         recurrent.in_dynamo(),
+        exact.tracing(),
         utils.get_metrics_context(),
         utils.dynamo_timed("stoker"),
         torch_function_mode_stack_state_mgr,

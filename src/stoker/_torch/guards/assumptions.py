@@ -88,18 +88,11 @@ def _is_python_only(name: str) -> bool:
 
 
 def assume_usual_calls(writer: Writer, reads: Reads) -> None:
-    """Dynamo goes straight to a module's `forward` where it finds torch's own call and no hooks."""
+    """Dynamo goes straight to a module's `forward` where it finds torch's own call."""
     kinds = [kind for kind in writer.objects if isinstance(kind, type)]
     for kind in (kind for kind in kinds if issubclass(kind, torch.nn.Module)):
         for name in ("__call__", "_call_impl", "__getattr__"):
             reads.assume(f"member({{}}, {name!r})", kind, what=f"the call of {kind.__qualname__}")
-        for name in ("forward", "forward_pre", "backward", "backward_pre"):
-            hooks = f"_global_{name}_hooks"
-            count = len(vars(torch.nn.modules.module)[hooks])
-            about = ("text", f"a global {name.replace('_', ' ')} hook was added or removed", None)
-            writer.lines.require(
-                f"len(modules['torch.nn.modules.module'].{hooks}) == {count}", about
-            )
 
 
 class Locator:

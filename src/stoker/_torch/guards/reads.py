@@ -8,8 +8,10 @@ below, an assumption that is checked, or a reason to keep the trace in its own p
 
 import abc
 import contextlib
+import functools
 import importlib.metadata
 import importlib.util
+import inspect
 import operator
 import os
 import re
@@ -19,6 +21,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo import exc, symbolic_convert, variables
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import is_from_skip_guard_source
 from torch._dynamo.variables import base, functions, user_defined
 from torch._dynamo.variables import torch as torch_variables
@@ -87,7 +90,6 @@ _PURE_FUNCTIONS = {
 }
 # torch's functions that only report, so that a check may call them too.
 _REPORTS = re.compile(r"(^|_)(is|get|are|has|can|current)_|_enabled$|_count$")
-_ABOUT_THE_MACHINE = re.compile("available|properties|capability")
 _ABOUT_GPUS = re.compile(r"torch\.(cuda|accelerator|backends\.cudnn|_C\._(cuda|accelerator))")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]{6}")
 _FOLDING_CALLS = (
@@ -116,8 +118,6 @@ class Assumption(NamedTuple):
     objects: tuple[Any, ...]
     # For the user, if an object cannot be found again in another process.
     what: str
-    # Whether it may well change within a process, and so is checked at each call.
-    always: bool = False
 
 
 class Reads:
@@ -132,8 +132,8 @@ class Reads:
         self.about_gpus: str | None = None
         self._variables: list[Any] = []
 
-    def assume(self, form: str, *objects: Any, what: str, always: bool = False) -> None:
-        self.assumptions[form, *map(id, objects)] = Assumption(form, objects, what, always)
+    def assume(self, form: str, *objects: Any, what: str) -> None:
+        self.assumptions[form, *map(id, objects)] = Assumption(form, objects, what)
 
     def keep_local(self, reason: str) -> None:
         self.local = self.local or reason
@@ -202,12 +202,16 @@ class Reads:
             self.paths.setdefault(id(value), variable.source.name)
         return value
 
-    def _attribute(self, variable: Any, _: Any, name: str, *, result: Any) -> None:
+    def _attribute(self, variable: Any, frame: Any, name: str, *, result: Any) -> None:
         # The class is guarded or assumed, and a dictionary with a path guards its own reads.
         if name == "__class__" or (name == "__dict__" and _is_guarded(variable)):
             return
         unguarded = result is not None and not _is_guarded(result)
         self._member(variable, name, unguarded, always=unguarded or result is None)
+        _guard_unhidden(variable, frame, name)
+        if result is not None and not unguarded and re.fullmatch(r"_global_\w+_hooks", name):
+            # Dynamo asks whether there are hooks for all modules, and does not guard the answer.
+            install_guard(result.source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
     def _slot(self, variable: Any, name: str, *, result: Any) -> None:
         """An attribute that the type's C code gives, such as a function's defaults."""
@@ -261,7 +265,7 @@ class Reads:
                 name = _quoted(args[-1].as_python_constant())
                 if "CUDA_VISIBLE_DEVICES" in name:
                     self.about_gpus = "CUDA_VISIBLE_DEVICES"
-                self.assume(f"environ.get({name})", what=name, always=True)
+                self.assume(f"environ.get({name})", what=name)
             else:
                 self.keep_local("it reads or changes the environment as a whole")
         elif not identity.is_fixed(function) and not _is_path(variable.get_source()):
@@ -286,8 +290,7 @@ class Reads:
         finds = function in (importlib.util.find_spec, importlib.metadata.version)
         if finds or (identity.is_fixed(function) and _REPORTS.search(name)):
             self._real(variable)
-            always = not finds and not _ABOUT_THE_MACHINE.search(name)
-            self._repeat(function, args, kwargs, always)
+            self._repeat(function, args, kwargs)
         elif not (identity.is_dynamos(function) or result.is_constant_none()):
             self.keep_local(f"it calls {name}, whose result may differ elsewhere")
 
@@ -297,14 +300,14 @@ class Reads:
             self.about_gpus = name
 
     def _constant_call(self, _: Any, function: Any, *rest: Any, result: Any) -> None:
-        self._repeat(function, rest[1], rest[2], always=False)
+        self._repeat(function, rest[1], rest[2])
 
-    def _repeat(self, function: Any, args: Any, kwargs: Any, always: bool) -> None:
+    def _repeat(self, function: Any, args: Any, kwargs: Any) -> None:
         what = f"the result of {function.__name__}"
         if all(arg.is_python_constant() for arg in (*args, *kwargs.values())):
             values = [arg.as_python_constant() for arg in (*args, *kwargs.values())]
             names = ["{}"] * len(args) + [f"**{{{{{_quoted(name)}: {{}}}}}}" for name in kwargs]
-            self.assume(f"{{}}({', '.join(names)})", function, *values, what=what, always=always)
+            self.assume(f"{{}}({', '.join(names)})", function, *values, what=what)
         else:
             self.keep_local(f"it takes {what} as a constant")
 
@@ -375,6 +378,23 @@ class Reads:
 
 def watch(owner: Any, name: str, observer: Callable[..., None]) -> Any:
     return patches.watching(owner, name, observer, (exc.ObservedException, NotImplementedError))
+
+
+def _guard_unhidden(variable: Any, frame: Any, name: str) -> None:
+    """An instance's own dictionary would hide what its class or its `__getattr__` gave."""
+    if not isinstance(variable, user_defined.UserDefinedObjectVariable) or not _is_guarded(
+        variable
+    ):
+        return
+    value, effects = variable.value, frame.output.side_effects
+    if (
+        type(value).__dictoffset__
+        and name not in object.__getattribute__(value, "__dict__")
+        and not hasattr(type(inspect.getattr_static(type(value), name, None)), "__set__")
+        and not effects.has_pending_mutation_of_attr(variable, name)
+    ):
+        absent = functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
+        install_guard(variable.make_guard(absent))
 
 
 def _kinds(*roots: type) -> list[type]:
