@@ -99,6 +99,8 @@ def _step_bytes(model: Any, precision: str, length: int) -> float:
 def speed(precision: str, rounds: int) -> dict[int, dict[str, Any]]:
     """On 1 and 2 threads: tokens a second by contender and prompt, as their least, median and
     most, and for how many tokens each agrees with eager."""
+    from benchmarks import llama
+
     model, prompts = models.load("SmolLM2 generate").model, _prompts()
     eager, short = Generator(model), str(PROMPTS[0])
     expected = eager.generate(prompts[short], STEPS + 1)[0]

@@ -127,11 +127,13 @@ def killed(*_):
     [
         (killed, "crashed"),
         (lambda *_: threading.Event().wait(), "hung"),
+        (lambda *_: all(iter(lambda: 1, 0)), "hung"),
         (lambda *_: bytearray(2 * children.MAX_MEMORY), "memory"),
     ],
 )
 def test_an_accident_is_tried_again(fault, why, monkeypatch, warnings_given):
-    monkeypatch.setattr(children, "_HUNG_SECONDS", 0.6)
+    monkeypatch.setattr(children, "_SLEEP_SECONDS", 0.6)
+    monkeypatch.setattr(children, "_SPIN_SECONDS", 0.6)
     monkeypatch.setattr(findings, "_REST", 0)
     run = stoker.compile(NET)
     with mock.patch.object(tracer, "trace", fault):
@@ -146,8 +148,9 @@ def test_an_accident_is_tried_again(fault, why, monkeypatch, warnings_given):
         torch.testing.assert_close(run(X), NET(X))
 
 
-def test_a_tracer_that_spins_holds_up_no_other(monkeypatch):
+def test_a_slow_tracer_holds_up_no_other(monkeypatch):
     monkeypatch.setattr(scheduler, "_TURN_SECONDS", 0.5)
+    monkeypatch.setattr(children, "_SPIN_SECONDS", 600)
     with mock.patch.object(tracer, "trace", lambda *_: all(iter(lambda: 1, 0))):
         (stuck := stoker.compile(torch.sin))(X)
     [spinning], run = scheduler.snapshots(), stoker.compile(NET)

@@ -15,6 +15,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
@@ -25,9 +26,9 @@ from stoker._errors import describe
 
 # The CPU time that a child may use, and what it may allocate beyond what it inherits.
 MAX_SECONDS, MAX_MEMORY = 900, 8 << 30
-# A child waits for nothing. One that sleeps this long wants a lock that a lost thread holds.
-_HUNG_SECONDS, _LOOK_SECONDS = 3, 0.5
-_AT_WORK = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+# A child that wants a lock which a lost thread holds either sleeps or spins. It is ended after this
+# many seconds of sleep, or of CPU time in which it has touched no new page of memory.
+_SLEEP_SECONDS, _SPIN_SECONDS, _LOOK_SECONDS = 3, 8, 0.5
 
 
 class Accident(Exception):
@@ -45,7 +46,8 @@ class Child:
         openmp.end_pool()
         self.channel, theirs = socket.socketpair()
         self._lock, self._is_ended = runner.lock(), False
-        self._used, self._since = 0.0, time.monotonic()
+        # When it was last seen awake, and its page faults and CPU time when the first last grew.
+        self._since, self._faults, self._used = time.monotonic(), 0, 0.0
         with open("/proc/self/statm") as sizes:
             memory = int(sizes.read().split()[5]) * resource.getpagesize() + MAX_MEMORY
         limits = {resource.RLIMIT_DATA: memory, resource.RLIMIT_CPU: MAX_SECONDS}
@@ -115,13 +117,16 @@ class Child:
 
     def _has_hung(self) -> bool:
         """A child that waits for a core has not."""
-        with contextlib.suppress(psutil.Error):
-            group = [child := psutil.Process(self.pid)]
-            group += [] if child.status() in _AT_WORK else child.children()
-            used = sum(sum(each.cpu_times()[:2]) for each in group)
-            if used != self._used or any(each.status() in _AT_WORK for each in group):
-                self._used, self._since = used, time.monotonic()
-        return time.monotonic() - self._since > _HUNG_SECONDS
+        used = self._used
+        with contextlib.suppress(psutil.Error, OSError):
+            group = [self.pid, *(each.pid for each in psutil.Process(self.pid).children())]
+            rows = [Path(f"/proc/{p}/stat").read_text().rpartition(")")[2].split() for p in group]
+            used = sum(int(row[11]) + int(row[12]) for row in rows) / os.sysconf("SC_CLK_TCK")
+            if (faults := sum(int(row[7]) for row in rows)) != self._faults:
+                self._since, self._faults, self._used = time.monotonic(), faults, used
+            elif any(row[0] in "RD" for row in rows):
+                self._since = time.monotonic()
+        return time.monotonic() - self._since > _SLEEP_SECONDS or used - self._used > _SPIN_SECONDS
 
 
 def _serve(channel: int, work: Callable[[Any], object]) -> NoReturn:

@@ -51,7 +51,7 @@ if os.fork() == 0:
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor, source in enumerate([os.dup(null if fd is None else fd) for fd in given]):
         os.dup2(source, descriptor)
-    os.closerange(3, 2**31 - 1)
+    os.closerange(3, 1 + max(map(int, os.listdir("/proc/self/fd"))))
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     inherited = {name: value for name, value in os.environ.items() if name[:7] != "STOKER_"}
     os.execve(sys.executable, [sys.executable, *command], inherited | environment)

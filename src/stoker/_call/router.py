@@ -82,8 +82,8 @@ class Router:
         if _thread.route is not None:
             # The modules within this function are part of its trace.
             return module_calls.run(None, self.call, (args, kwargs), {})
-        if self.scheduler.was_full:
-            self.scheduler.note_room()
+        if self.findings.awaits_call and not self.scheduler.has_cases():
+            self.findings.note_call()
         if stance := entry.unusual():
             self.note_use()
             if stance in entry.EAGER:
@@ -232,13 +232,8 @@ class Router:
     def _wait_for(self, snapshot: Snapshot | None) -> None:
         if snapshot is not None:
             snapshot.in_call = False
-        runner.wait(
-            lambda: (
-                all(other.subject is not self.row for other in snapshots())
-                and len(snapshots()) < MAX_CHILDREN
-            )
-        )
-        self.scheduler.note_room()
+        runner.wait(lambda: not self.scheduler.has_cases() and len(snapshots()) < MAX_CHILDREN)
+        self.findings.note_call()
 
     def _excused(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.compiler.is_compiling():

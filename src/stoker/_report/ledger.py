@@ -19,7 +19,7 @@ from stoker._report.stats import COUNTERS, GraphPrediction, GraphStats, State, S
 # How many graphs stay listed after their models have gone.
 _MAX_RETIRED = 32
 # The causes that the next call does away with, which `strict` lets pass.
-_PASSING = {"next", "room", "mishap"}
+PASSING = {"next", "room", "mishap"}
 
 
 class Row:
@@ -88,7 +88,7 @@ class Row:
 
     def enforce(self) -> None:
         raise_warnings()
-        if self.strict and self.reasons.keys() - _PASSING and self.state == "eager":
+        if self.strict and self.reasons.keys() - PASSING and self.state == "eager":
             raise StokerError(
                 f"{self.title} would stay uncompiled, and strict is on: {self.reason}"
             )

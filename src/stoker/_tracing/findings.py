@@ -4,7 +4,7 @@ import errno
 from typing import Any
 
 from stoker._log import count, log, warn_once
-from stoker._report.ledger import Row
+from stoker._report.ledger import PASSING, Row
 from stoker._tracing.cases import Case
 from stoker._tracing.record import Break, Traced
 
@@ -15,7 +15,7 @@ _PATIENCE, _REST = 3, 20
 
 class Findings:
     def __init__(self, row: Row) -> None:
-        self.row, self.traces = row, 0
+        self.row, self.traces, self.awaits_call = row, 0, False
         self.last_cause: str | None = None
         self._latest: tuple[Case | None, int] = None, 0
         # By the structure of the arguments: why Dynamo has to run in the caller's process, why no
@@ -26,6 +26,15 @@ class Findings:
         # By the grad mode, why the function runs as Python. None if no reason was saved.
         self.breaks: dict[bool, Break | None] = {}
         self._accidents, self.rests_until = 0, 0.0
+
+    def until_next_call(self, cause: str, reason: str) -> None:
+        """`wait` is False for now. It would be so for good if it waited for the very same case."""
+        self.row.reasons[cause], self.awaits_call = reason, True
+
+    def note_call(self) -> None:
+        self.awaits_call = False
+        for cause in PASSING:
+            self.row.reasons.pop(cause, None)
 
     def repeats(self, case: Case) -> int:
         """How many of the latest traces were made for it."""
@@ -44,7 +53,9 @@ class Findings:
         if traced.broken:
             self.breaks[grad] = found = traced.broken
             if found.has_modules:
-                row.reasons["next"] = f"its modules are traced at its next call: {found.reason}"
+                self.until_next_call(
+                    "next", f"its modules are traced at its next call: {found.reason}"
+                )
         elif traced.untraceable:
             remember(self.untraceable, case.structure, traced.untraceable)
             row.fail(case.structure, traced.untraceable)
@@ -56,9 +67,8 @@ class Findings:
     def take_in_caller(self, case: Case, reason: str) -> None:
         row = self.row
         remember(self.in_caller, case.structure, reason)
-        row.note = row.reasons["next"] = (
-            f"traced in this process, where calls wait for it: {reason}"
-        )
+        row.note = f"traced in this process, where calls wait for it: {reason}"
+        self.until_next_call("next", row.note)
         warn_once(f"{row.name}: {reason}", f"{row.name} is {row.note}", row.where)
 
     def differentiated_twice(self, case: Case) -> None:
@@ -77,7 +87,7 @@ class Findings:
         self._accidents += 1
         self.row.reasons.pop("mishap", None)
         if self._accidents < _PATIENCE:
-            self.row.reasons["mishap"] = f"it is traced again at its next call: {reason}"
+            self.until_next_call("mishap", f"it is traced again at its next call: {reason}")
         else:
             self.rests_until = now + _REST * self._accidents
             self.row.fail("accidents", f"{reason}; it will be tried again")

@@ -88,14 +88,6 @@ class Scheduler:
         # For each structure of arguments: its first case, and the sizes that have varied since.
         self._seen: dict[int, tuple[Case, frozenset[int]]] = {}
         self._has_looked_ahead = False
-        # Whether a call found no room, since the last one that came to an empty queue.
-        self.was_full = False
-
-    def note_room(self) -> None:
-        """A case that was passed over has had its chance to come again."""
-        if not any(each.subject is self.row for each in snapshots()):
-            self.was_full = False
-            self.row.reasons.pop("room", None)
 
     def snapshot(self, call: Call, case: Case, tensors: list[torch.Tensor]) -> Snapshot | None:
         """Fork, unless a trace that is under way should serve this call too."""
@@ -109,7 +101,7 @@ class Scheduler:
                 other.urgency, other.ahead = other.urgency + 1, False
                 return None
         if len(waiting) >= MAX_CHILDREN:
-            self.was_full, self.row.reasons["room"] = True, _NO_ROOM
+            self.findings.until_next_call("room", _NO_ROOM)
             return None
         runner.add(snapshot := Snapshot(self, case, state, self.subject.inner and call[1][0]))
         try:
@@ -128,6 +120,9 @@ class Scheduler:
             snapshot.cancel()
             raise
         return snapshot
+
+    def has_cases(self) -> bool:
+        return any(each.subject is self.row for each in snapshots())
 
     def look_ahead(self, snapshot: Snapshot, call: Call) -> None:
         """A first call often changes its model, and the same call then needs another trace."""
