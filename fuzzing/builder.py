@@ -8,6 +8,7 @@ import torch
 
 from fuzzing.inputs import Input
 from fuzzing.program import FLOATS, NAMESPACE, Step
+from fuzzing.state import State
 
 INTEGERS = (
     torch.int64,
@@ -22,6 +23,8 @@ DTYPES = (*[torch.float32] * 14, *FLOATS.values(), torch.bfloat16, *INTEGERS, to
 # Around the widths of vectors, and the lengths at which Inductor unrolls a loop.
 SIZES = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 16, 17, 19, 32, 33, 40)
 _MOST_ELEMENTS = 60_000
+# What programs do only on request, since stoker may rightly answer it by running uncompiled.
+FEATURES = ("state", "exceptions", "partial-losses", "intermediates", "double-backward")
 
 
 class Unfit(Exception):
@@ -49,7 +52,7 @@ class Builder(random.Random):
         self.inputs: list[Input] = []
         self.steps: list[Step] = []
         self.values: list[Value] = []
-        self.scope: dict[str, Any] = dict(NAMESPACE)
+        self.scope: dict[str, Any] = {**NAMESPACE, "s": State()}
 
     def chance(self, probability: float) -> bool:
         return self.random() < probability
@@ -144,7 +147,15 @@ class Builder(random.Random):
             step.run(self.scope)
             if name and self.scope[name].numel() > _MOST_ELEMENTS:
                 raise Unfit
-        except (Unfit, RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError):
+        except (
+            Unfit,
+            RuntimeError,
+            LookupError,
+            ValueError,
+            TypeError,
+            ArithmeticError,
+            AssertionError,
+        ):
             del self.inputs[count:]
             return
         self.steps.append(step)

@@ -1,4 +1,4 @@
-"""Building programs together, and comparing each with eager."""
+"""Comparing programs with eager through `stoker.compile`, by default and with the check off."""
 
 import functools
 import random
@@ -7,16 +7,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+import torch
 
+import stoker
 from fuzzing import judge
-from fuzzing.graphs import Native, NotNative
+from fuzzing.group import Group, imported
 from fuzzing.isolation import Died, in_child
 from fuzzing.program import Program
-from fuzzing.tracing import Traced, trace
 
-_ERRORS = (RuntimeError, IndexError, ValueError)
+_ERRORS = (RuntimeError, IndexError, ValueError, AssertionError)
 _SPECIAL_CALLS = 4
+# A trace, a forward graph and a backward graph may each take a call to ask for.
+_WARM_UP_CALLS = 5
+# The second takes its trace and code from the first, and so costs no build.
+MODES = {"by default": {}, "with the check off": {"verify": False, "policy": "offline"}}
+
+
+class NotNative(Exception):
+    """The programs stay uncompiled. The message says why."""
 
 
 class Finding(NamedTuple):
@@ -30,156 +38,149 @@ class Finding(NamedTuple):
 class Report:
     findings: list[Finding] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
-    # By seed, how torch's tracing alone makes a program differ from eager, before any compiler.
-    mistraced: dict[int, str] = field(default_factory=dict)
+    # Why a group ran uncompiled, where that is no fault.
+    notes: list[str] = field(default_factory=list)
 
     def __add__(self, other: "Report") -> "Report":
         return Report(
-            self.findings + other.findings,
-            self.counts + other.counts,
-            self.mistraced | other.mistraced,
+            self.findings + other.findings, self.counts + other.counts, self.notes + other.notes
         )
 
 
-class _Call(NamedTuple):
+class _Call:
     """One program's inputs for one call, and what eager makes of them."""
 
-    traced: Traced
-    sizes: Mapping[int, int]
-    special: Sequence[str]
-    # The results and then the inputs, or the error.
-    expected: Any
-
-    @classmethod
-    def of(cls, traced: Traced, sizes: Mapping[int, int], special: Sequence[str] = ()) -> "_Call":
-        args = traced.program.arguments(sizes, special)
+    def __init__(
+        self,
+        program: Program,
+        sizes: Mapping[int, int] = {},
+        special: Sequence[str] = (),
+        extreme: bool = False,
+    ) -> None:
+        self.program = program
+        self.arguments = functools.partial(program.arguments, sizes, special, extreme)
+        kind = "extreme" if extreme else "special" if special else "resized" if sizes else "usual"
+        self.label = f"{kind} inputs", f" {[*special]}" * bool(special)
+        self.error: Exception | None = None
         try:
-            return cls(traced, sizes, special, traced.program(*args) + args)
+            args = self.arguments()
+            self.expected = program(*args) + args
         except _ERRORS as error:
-            return cls(traced, sizes, special, error)
-
-    @property
-    def raises(self) -> bool:
-        return isinstance(self.expected, Exception)
-
-    def arguments(self) -> list[Any]:
-        return self.traced.arguments(self.sizes, self.special)
-
-    def difference(self, results: Sequence[Any], args: list[Any], counts: Counter[str]) -> Any:
-        program = self.traced.program
-        again = functools.partial(program.arguments, self.sizes, self.special)
-        actual = [*results, *args[len(program.symbolic) :]]
-        return judge.difference(program, again, actual, self.expected, counts)
+            self.error = error
 
 
-def isolated(programs: Sequence[Program], verify: bool = False) -> Report:
+def isolated(programs: Sequence[Program]) -> Report:
     """`check`, in a child. A group that kills it, or does not build, is halved."""
     try:
-        return in_child(lambda: check(programs, verify))
+        return in_child(lambda: check(programs))
     except Died as error:
         kind, detail = "crash", str(error)
     except RuntimeError as error:
-        kind, detail = "not native", str(error).strip().splitlines()[-1]
+        kind, detail = "not native", str(error).rpartition("NotNative: ")[2].strip()[-1500:]
     if len(programs) == 1:
         return Report([Finding(programs[0], kind, detail)])
-    half = len(programs) // 2
-    return isolated(programs[:half], verify) + isolated(programs[half:], verify)
+    half, note = len(programs) // 2, f"{len(programs)} programs were halved: {detail}"
+    return Report(notes=[note]) + isolated(programs[:half]) + isolated(programs[half:])
 
 
-def check(programs: Sequence[Program], verify: bool = False) -> Report:
-    """Raises NotNative if they do not run natively. `verify` leaves that option at its default."""
-    report, env, traced = Report(), ShapeEnv(duck_shape=False), []
-    for program in programs:
-        try:
-            traced.append(trace(program, env))
-        except Exception as error:
-            report.mistraced[program.seed] = f"it is not traced: {error!r:.120}"
-    if traced:
-        _Group(traced, verify, report).compare()
+def check(programs: Sequence[Program]) -> Report:
+    """Raises NotNative if they ought to run natively with the check off, and do not."""
+    report = Report()
+    if programs:
+        usual = [_Call(program) for program in programs]
+        special = [[*_special_calls(program)] for program in programs]
+        with imported(programs) as group:
+            for mode in MODES:
+                _Comparison(group, mode, usual, report).run(special)
     first = {id(finding.program): finding for finding in reversed(report.findings)}
-    return Report([*reversed(first.values())], report.counts, report.mistraced)
+    return Report([*reversed(first.values())], report.counts, report.notes)
 
 
-class _Group:
-    def __init__(self, traced: list[Traced], verify: bool, report: Report) -> None:
-        self.report = report
-        self.usual = [self._call(each, {}) for each in traced]
-        inputs = [x for t in traced for x in (*[None] * len(t.program.symbolic), *t.program.inputs)]
-        weights = [place for place, each in enumerate(inputs) if each and each.is_weight]
-        options = {"freeze": traced[0].program.freeze} | ({} if verify else {"verify": False})
-        self.native = Native([each.module for each in traced], weights, **options)
-        if verify:
-            self.native.warm_up([call.arguments() for call in self.usual])
+def _special_calls(program: Program) -> Iterator[_Call]:
+    """Special values in all the data, then in one input at a time, and then extreme ones."""
+    inputs, draw = program.inputs, random.Random(program.seed)
+    data = [x.name for x in inputs if not x.bound and not x.is_weight]
+    yield _Call(program, special=data)
+    names = [x.name for x in inputs if not (x.is_weight and program.freeze)]
+    for _ in range(_SPECIAL_CALLS - 1):
+        yield _Call(program, special=[draw.choice(names)] if names else [])
+    # Whether a sum of such terms overflows depends on their order, which eager does not define.
+    adds = program.has_gradients or any(step.accuracy == "adds" for step in program.steps)
+    yield _Call(program, special=data, extreme=not adds)
 
-    def compare(self) -> None:
-        self._run(self.usual, "usual")
-        special = [list(self._special_calls(call.traced)) for call in self.usual]
+
+class _Comparison:
+    def __init__(self, group: Group, mode: str, usual: list[_Call], report: Report) -> None:
+        self.group, self.mode, self.usual, self.report = group, mode, usual, report
+        options = {"freeze": group.programs[0].freeze, **MODES[mode]}
+        self.compiled = stoker.compile(group.module, options=options)
+        self.is_checked = "verify" not in options
+
+    def run(self, special: list[list[_Call]]) -> None:
+        if not self._warm_up():
+            reasons = "; ".join({graph.reason or "" for graph in stoker.stats().graphs} - {""})
+            if not (self.is_checked or any(program.may_break for program in self.group.programs)):
+                raise NotNative(reasons)
+            self.report.notes.append(f"uncompiled {self.mode}: {reasons}")
+        if self._compare(self.usual):
+            self.report.counts[f"programs native {self.mode}"] += len(self.usual)
         for calls in zip(*special):
-            self._run([u if c.raises else c for u, c in zip(self.usual, calls)], "special")
-            for place, call in enumerate(calls):
-                if call.raises:
-                    self._expect_error(place, call)
-        for place, (traced, *_) in enumerate(self.usual):
-            if traced.program.symbolic and traced.resizable:
-                self._resize(place, self._call(traced, dict(traced.program.symbolic)))
-        if reason := self.native.reason():
-            raise NotNative(reason)
+            self._compare([u if call.error else call for u, call in zip(self.usual, calls)], calls)
+            for place in (place for place, call in enumerate(calls) if call.error):
+                self._expect_error(place, calls[place])
+        if not self.is_checked:
+            with torch.compiler.set_stance("eager_on_recompile"):
+                self._resize()
 
-    def _call(self, traced: Traced, sizes: Mapping[int, int], special: Sequence[str] = ()) -> _Call:
-        """Where tracing has already changed the result, the compiler answers for the graph."""
-        call = _Call.of(traced, sizes, special)
-        args = call.arguments()
-        try:
-            results = traced.module(*args)
-        except _ERRORS as error:
-            as_traced: Any = error
-            detail = None if type(error) is type(call.expected) else f"it raises {error!r:.120}"
-        else:
-            as_traced = [*results, *args[len(traced.program.symbolic) :]]
-            lost = f"it loses {call.expected!r:.120}" if call.raises else None
-            detail = lost or call.difference(results, args, Counter())
-        if detail is None:
-            return call
-        self.report.mistraced.setdefault(traced.program.seed, detail)
-        return call._replace(expected=as_traced)
+    def _warm_up(self) -> bool:
+        for _ in range(_WARM_UP_CALLS):
+            is_native = self._call(self.usual)[0]
+            stoker.wait()
+            if is_native:
+                return True
+        return False
 
-    def _special_calls(self, traced: Traced) -> Iterator[_Call]:
-        """Special values in all the data, and then in one input at a time."""
-        inputs, draw = traced.program.inputs, random.Random(traced.program.seed)
-        yield self._call(traced, {}, [x.name for x in inputs if not x.bound and not x.is_weight])
-        names = [x.name for x in inputs if not (x.is_weight and traced.program.freeze)]
-        for _ in range(_SPECIAL_CALLS - 1):
-            yield self._call(traced, {}, [draw.choice(names)] if names else [])
+    def _call(self, calls: Sequence[_Call]) -> tuple[bool, list[list[Any]]]:
+        """Whether all of it ran natively, and each program's results and then its inputs."""
+        inputs, before = [call.arguments() for call in calls], stoker.stats()
+        results, after = self.group(self.compiled, inputs), stoker.stats()
+        native = (
+            after.native_calls > before.native_calls and after.eager_calls == before.eager_calls
+        )
+        return native, [ours + args for ours, args in zip(results, inputs)]
+
+    def _compare(self, calls: Sequence[_Call], judged: Sequence[_Call] | None = None) -> bool:
+        is_native, results = self._call(calls)
+        counts = self.report.counts
+        for call, actual in zip(calls, results):
+            if call in (judged or calls):
+                counts[f"{'native' if is_native else 'uncompiled'} calls with {call.label[0]}"] += 1
+                detail = judge.difference(
+                    call.program, call.arguments, actual, call.expected, counts
+                )
+                if detail:
+                    self._found(call, detail)
+        return is_native
 
     def _with(self, place: int, call: _Call) -> list[_Call]:
         return [*self.usual[:place], call, *self.usual[place + 1 :]]
 
-    def _run(self, calls: list[_Call], label: str, only: int | None = None) -> None:
-        inputs = [call.arguments() for call in calls]
-        results = self.native(inputs, build=only is None)
-        for place in range(len(calls)) if only is None else [only]:
-            call = calls[place]
-            if label == "usual" or call is not self.usual[place]:
-                self.report.counts[f"calls with {label} inputs"] += 1
-                if detail := call.difference(results[place], inputs[place], self.report.counts):
-                    self._found(call, f"with {label} inputs {[*call.special]}, {detail}")
-
     def _expect_error(self, place: int, call: _Call) -> None:
         self.report.counts["calls that must raise"] += 1
         try:
-            self.native([each.arguments() for each in self._with(place, call)])
-        except _ERRORS as error:
-            if type(error) is not type(call.expected):
-                self._found(call, f"it raises {error!r:.90}, and eager {call.expected!r:.90}")
+            self._call(self._with(place, call))
+        except Exception as error:
+            if type(error) is not type(call.error):
+                self._found(call, f"it raises {error!r:.90}, and eager {call.error!r:.90}")
         else:
-            self._found(call, f"it returns, and eager raises {call.expected!r:.120}")
+            self._found(call, f"it returns, and eager raises {call.error!r:.120}")
 
-    def _resize(self, place: int, call: _Call) -> None:
-        try:
-            if not call.raises:
-                self._run(self._with(place, call), "resized", only=place)
-        except NotNative:
-            self.report.counts["second sizes that need another variant"] += 1
+    def _resize(self) -> None:
+        """One program at a time, since any of them may have assumed its first sizes."""
+        for place, program in enumerate(self.group.programs):
+            if program.symbolic and not (call := _Call(program, dict(program.symbolic))).error:
+                self._compare(self._with(place, call), [call])
 
     def _found(self, call: _Call, detail: str) -> None:
-        self.report.findings.append(Finding(call.traced.program, "wrong", detail))
+        text = f"{self.mode}, with {''.join(call.label)}, {detail}"
+        self.report.findings.append(Finding(call.program, "wrong", text))

@@ -1,5 +1,6 @@
 """A program's inputs: their layouts in memory, and their values."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -40,19 +41,24 @@ class Input:
             tensor = allocate([1, *stored[1:]]).expand(stored)
         return tensor.permute([order.index(dim) for dim in range(len(shape))]).detach()
 
-    def make(self, seed: int, sizes: Mapping[int, int] = {}, special: bool = False) -> torch.Tensor:
-        """With `special`, some values are extreme, or of the kind that a kernel refuses."""
+    def make(
+        self, seed: int, sizes: Mapping[int, int] = {}, special: bool = False, extreme: bool = False
+    ) -> torch.Tensor:
+        """With `special`, some values are odd, or of the kind that a kernel refuses. With `extreme`
+        too, those of floats are near the ends of their range."""
         generator = torch.Generator().manual_seed(seed * 1000 + int(self.name[1:]))
         bound = sizes.get(self.bound, self.bound)
 
         def allocate(shape: list[int]) -> torch.Tensor:
             tensor = self._usual(shape, bound, generator).to(self.dtype)
             if special and tensor.numel():
-                pool = torch.tensor(self._special(bound), dtype=self.dtype)
+                pool = torch.tensor(self._special(bound, extreme), dtype=self.dtype)
                 count = 1 if self.bound else max(1, tensor.numel() // 6)
                 places = torch.randperm(tensor.numel(), generator=generator)[:count]
                 picks = torch.randint(len(pool), (count,), generator=generator)
                 tensor.view(-1)[places] = pool[picks]
+                if self.dtype == torch.bool:
+                    tensor.view(torch.uint8).mul_(254 + seed % 2)
             return tensor
 
         return self.laid_out(sizes, allocate)
@@ -76,7 +82,7 @@ class Input:
             return torch.iinfo(self.dtype).max - whole.abs()
         return whole if self.values == "normal" else torch.where(whole == 0, 3, whole)
 
-    def _special(self, bound: int) -> tuple[Any, ...]:
+    def _special(self, bound: int, extreme: bool) -> tuple[Any, ...]:
         if self.values == "unique":
             # A negative index that is in range could name an element twice.
             return bound, -bound - 1, 2**40
@@ -84,6 +90,10 @@ class Input:
             return -1, -bound, bound, -bound - 1, 2**30
         if self.dtype == torch.bool:
             return (True,)
+        if self.dtype.is_floating_point and extreme:
+            most, least = torch.finfo(self.dtype).max, torch.finfo(self.dtype).tiny
+            sizes = (most, most / 3, most**0.5 * 2, math.log(most) + 0.3, least, least / 8)
+            return (*sizes, *(-size for size in sizes))
         if self.dtype.is_floating_point:
             return _SPECIAL_FLOATS
         limits = torch.iinfo(self.dtype)

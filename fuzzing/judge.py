@@ -54,7 +54,7 @@ def difference(
         if (mask := apart(ours, eager)).any():
             wrong[place] = mask
     rounds = any(step.accuracy != "exact" for step in program.steps)
-    if wrong and (rounds or any(each.needs_gradient for each in program.inputs)):
+    if wrong and (rounds or program.has_gradients):
         wrong = _beyond_rounding(program, arguments, actual, expected, wrong, counts)
     for place, mask in wrong.items():
         ours, eager = actual[place][mask][:3].tolist(), expected[place][mask][:3].tolist()
@@ -72,7 +72,7 @@ def _beyond_rounding(
 ) -> dict[int, Tensor]:
     exact = list(expected)
     # A view of a float's bits has no float64 form.
-    with contextlib.suppress(RuntimeError, IndexError):
+    with contextlib.suppress(RuntimeError, IndexError, AssertionError):
         wide = program.in_float64(*arguments())
         if [each.shape for each in wide] == [each.shape for each in expected]:
             exact = wide
@@ -147,7 +147,7 @@ def _nudged_runs(program: Program, arguments: Callable[[], list[Tensor]]) -> lis
     torch.manual_seed(program.seed)
     for _ in range(_NUDGED_RUNS):
         args = arguments()
-        with contextlib.suppress(RuntimeError, IndexError):
+        with contextlib.suppress(RuntimeError, IndexError, AssertionError):
             nudged = program(*args, nudge=_nudged)
             runs.append(nudged + args)
     return runs

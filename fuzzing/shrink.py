@@ -7,6 +7,7 @@ from dataclasses import replace
 from fuzzing.check import Finding, isolated
 from fuzzing.inputs import Input
 from fuzzing.program import NAMESPACE, Program, Step
+from fuzzing.state import State
 
 
 def shrink(finding: Finding) -> Finding:
@@ -25,7 +26,7 @@ def _size(program: Program) -> tuple[int, ...]:
 
 
 def _simpler(program: Program) -> Iterator[Program]:
-    steps, scope = program.steps, dict(NAMESPACE)
+    steps, scope = program.steps, {**NAMESPACE, "s": State()}
     scope |= {each.name: arg for each, arg in zip(program.inputs, program.arguments())}
     for place, step in enumerate(steps):
         step.run(scope)
@@ -66,6 +67,6 @@ def _tidied(program: Program) -> Program:
 def _runs(program: Program) -> bool:
     try:
         program(*program.arguments())
-    except (RuntimeError, IndexError, ValueError):
+    except (RuntimeError, LookupError, ValueError, AssertionError):
         return False
     return bool(program.steps)

@@ -17,15 +17,21 @@ class Kind(NamedTuple):
     writes: bool
     # Whether it takes weights, and so is drawn more often for a model.
     is_layer: bool
+    # The one of `builder.FEATURES` that has to be asked for.
+    feature: str | None
 
 
 KINDS: list[Kind] = []
 
 
 def kind(
-    frequency: float, accuracy: str = "exact", writes: bool = False, is_layer: bool = False
+    frequency: float,
+    accuracy: str = "exact",
+    writes: bool = False,
+    is_layer: bool = False,
+    feature: str | None = None,
 ) -> Callable[[Draw], None]:
-    return lambda draw: KINDS.append(Kind(draw, frequency, accuracy, writes, is_layer))
+    return lambda draw: KINDS.append(Kind(draw, frequency, accuracy, writes, is_layer, feature))
 
 
 # Views and copies.
@@ -140,6 +146,34 @@ def constant(b: Builder) -> str:
     )
 
 
+@kind(2.5)
+def ranged(b: Builder) -> str:
+    x, dtype = b.ranked(), b.dtype_name()
+    start, end, count = b.one_of(0, 1, 0.5, 3.7), b.one_of(9, 30, 33.3, 120), x.shape[-1]
+    return b.one_of(
+        f"torch.linspace({start}, {end}, {count}, dtype={dtype})",
+        f"torch.logspace({start / 4}, 2, {count}, dtype={dtype})",
+        f"torch.arange({start}, {end}, {b.one_of(1, 3, 0.1, 1.5)}, dtype={dtype})",
+        f"torch.arange({x}.shape[-1] * {b.one_of(1, 9)}, 0, {b.one_of(-1, -9)}, dtype={dtype})",
+    )
+
+
+@kind(2)
+def of_sizes(b: Builder) -> str:
+    x, y = b.ranked(), b.ranked()
+    n, m = f"{x}.shape[{b.dim(x)}]", f"{y}.shape[{b.dim(y)}]"
+    number = b.one_of(
+        f"round({n} * 5, -1)",
+        f"round({n} / 2)",
+        f"({n} - 2 * {m}) {b.word('// %')} {b.one_of(3, -4)}",
+        f"({n} {b.word('& | ^ >> <<')} 3)",
+        f"{b.word('int math.ceil math.floor')}(({n} - 9) / 4)",
+        f"{b.word('min max')}({n}, {m} + 1)",
+        f"abs({n} - {m}) ** 2",
+    )
+    return f"{x} {b.word('+ *')} ({number})"
+
+
 # Arithmetic.
 
 
@@ -158,7 +192,8 @@ def exact_function(b: Builder) -> str:
 @kind(7, "rounds")
 def smooth_function(b: Builder) -> str:
     x = b.pick()
-    method = b.word("sin cos exp tanh sigmoid erf log log1p expm1 sqrt rsqrt reciprocal atan asinh")
+    method = b.word("sin cos exp tanh sigmoid erf log log1p expm1 sqrt rsqrt reciprocal atan")
+    method = b.one_of(method, method, b.word("sinh cosh asinh acosh atanh asin exp2 log2 erfc"))
     activation = b.word("gelu silu softplus elu leaky_relu hardswish hardsigmoid mish logsigmoid")
     power = b.one_of(0, 1, 2, 3, 0.5, -1)
     return b.one_of(*[f"{x}.{method}()"] * 4, *[f"F.{activation}({x})"] * 2, f"{x} ** {power}")
@@ -341,8 +376,26 @@ def averaged(b: Builder) -> str:
     return b.one_of(
         *[f"F.avg_pool{dims}d({x}, {window}, count_include_pad={b.chance(0.5)})"] * 4,
         f"F.adaptive_avg_pool{dims}d({x}, {size})",
-        f"F.interpolate({x}, {size}, mode={'bi' * (dims - 1) + 'linear'!r})",
     )
+
+
+def _new_size(b: Builder, x: Value) -> str:
+    size = [b.one_of(1, 2, 3, 7, old, 2 * old) for old in x.shape[2:]]
+    return b.one_of(f"{size}", *[f"scale_factor={b.one_of(2, 2, 3, 1.5, 1.2, 0.7)}"] * 2)
+
+
+@kind(1.5)
+def nearest(b: Builder) -> str:
+    x = b.ranked(3, 5)
+    return f"F.interpolate({x}, {_new_size(b, x)}, mode={b.word('nearest nearest-exact')!r})"
+
+
+@kind(1.5, "adds")
+def blended(b: Builder) -> str:
+    x = b.floating(3, 5)
+    mode = b.word({3: "linear", 4: "bilinear bicubic", 5: "trilinear"}[x.rank])
+    options = f"align_corners={b.chance(0.4)}, antialias={x.rank == 4 and b.chance(0.2)}"
+    return f"F.interpolate({x}, {_new_size(b, x)}, mode={mode!r}, {options})"
 
 
 @kind(3)
@@ -352,8 +405,6 @@ def pooled(b: Builder) -> str:
     return b.one_of(
         *[f"F.max_pool{dims}d({x}, {window}, return_indices=True)[{b.one_of(0, 1)}]"] * 3,
         f"F.adaptive_max_pool{dims}d({x}, {b.one_of(1, 2, 3)}, True)[{b.one_of(0, 1)}]",
-        f"F.interpolate({x}, scale_factor={b.one_of(2, 1.5, 0.7)},"
-        f" mode={b.word('nearest nearest-exact')!r})",
     )
 
 
@@ -388,8 +439,12 @@ def _target(b: Builder) -> Value:
     """What to write to. An input, or a view of one, is the likeliest to go wrong."""
     inputs = [value for value in b.values if value.name[0] == "x"]
     outer = b.chance(0.6)
+    # torch traces a write through `unfold` wrongly, so stoker runs that uncompiled.
+    unfolded = [Value(s.name, b.scope[s.name]) for s in b.steps if ".unfold(" in s.text]
 
     def suits(x: Value) -> bool:
+        if any(map(x.shares_memory, unfolded)):
+            return False
         owners = [each for each in inputs if each.shares_memory(x)]
         return x.rank > 0 and all(map(_is_writable, (x, *owners))) and (bool(owners) or not outer)
 
@@ -472,3 +527,78 @@ def assigned(b: Builder) -> str:
         to, start = b.sample(b.one_of(("1:", ":-1"), ("0", "-1")), 2)
         return f"{x}[{lead}{to}] = {x}[{lead}{start}].clone()"
     return f"{x}[{x} > {b.scalar(x)}] = {b.one_of(0, 2)}"
+
+
+# Lists of tensors.
+
+
+def _foreach(b: Builder, x: Value, y: Value, suffix: str) -> str:
+    """Each tensor's partner may be the other one, or its own neighbours."""
+
+    def partner(own: Value, other: Value) -> str:
+        fits = (own.shape, own.dtype) == (other.shape, other.dtype) and not own.shares_memory(other)
+        given = f"{other}" if fits else _source(b, own, own.shape)
+        return b.one_of(given, f"{own}.roll(1, {b.dim(own)})")
+
+    form = b.word("unary scalar scalars list list")
+    if form == "unary":
+        return f"torch._foreach_{b.word('neg abs sign floor')}{suffix}([{x}, {y}])"
+    name = b.word("add sub mul div maximum clamp_max")
+    if form == "list":
+        others = f"[{partner(x, y)}, {partner(y, x)}]"
+    else:
+        others = b.scalar(x) if form == "scalar" else [b.scalar(x), b.scalar(y)]
+    return f"torch._foreach_{name}{suffix}([{x}, {y}], {others})"
+
+
+kind(1.5)(lambda b: f"{_foreach(b, b.ranked(), b.ranked(), '')}[{b.one_of(0, 1)}]")
+kind(2.5, writes=True)(lambda b: _foreach(b, _target(b), _target(b), "_"))
+
+
+@kind(1.5)
+def contained(b: Builder) -> str:
+    x = b.ranked()
+    y = b.shaped(x.shape, x.dtype)
+    return b.one_of(
+        f"sum(t * k for k, t in enumerate([{x}, {y}], 1))",
+        f"[*reversed({{2: {x}, 1: {y}}}.values())][0] * 2",
+        f"torch.stack([t for _, t in sorted(zip((5, 3), ({x}, {y})), key=lambda p: p[0])])",
+    )
+
+
+# Python's state and exceptions.
+
+
+@kind(12, writes=True, feature="state")
+def remembered(b: Builder) -> str:
+    value, key = f"{b.pick()}.detach().clone()", b.randrange(4)
+    return b.one_of(
+        f"s.count += {key}",
+        f"s.seen.{b.word('add discard')}({key})",
+        f"s.{b.word('items.append window.append window.appendleft')}({value})",
+        f"s.items.insert(0, {value})",
+        f"s.{b.word('items.reverse window.rotate table.popitem recent.popitem')}()",
+        f"s.{b.word('table recent')}[{key}] = {value}",
+        f"s.table.setdefault({key}, {value})",
+        f"s.{b.word('table recent')}.pop({key}, None)",
+        f"s.recent.move_to_end({key}, {b.chance(0.5)})",
+    )
+
+
+@kind(5, feature="state")
+def recalled(b: Builder) -> str:
+    return b.one_of(
+        f"s.{b.word('items window')}[{b.one_of(0, -1)}].clone()",
+        f"next(iter(s.{b.word('table recent')}.values())).clone()",
+        f"{b.pick()} * (s.count + len(s.{b.word('seen window recent')}))",
+    )
+
+
+@kind(4, feature="exceptions")
+def caught(b: Builder) -> str:
+    x = b.ranked()
+    index = b.index([3], x.shape[0])
+    return f"attempt(lambda: {b.one_of(f'{x}[{index}]', f'{x}.index_select(0, {index})')}, {x})"
+
+
+kind(3, writes=True, feature="exceptions")(lambda b: f"assert {b.pick()}.isfinite().all()")

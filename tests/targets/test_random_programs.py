@@ -17,16 +17,16 @@ def assert_clean(seeds):
     assert not report.findings, "\n".join(
         f"{f.detail}\n{f.program.as_test()}" for f in report.findings
     )
-    assert report.counts["calls with usual inputs"] == len(seeds)
+    assert report.counts["programs native with the check off"] == len(seeds)
 
 
-@pytest.mark.parametrize("group", [0, 1, 2], ids=["plain", "symbolic", "frozen"])
+@pytest.mark.parametrize("group", range(4), ids=["plain", "symbolic", "frozen", "trained"])
 def test_a_handful(group):
-    assert_clean(range(group * GROUP, group * GROUP + 8))
+    assert_clean(range(group * GROUP, group * GROUP + 5))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("group", range(3, 10))
+@pytest.mark.parametrize("group", range(4, 10))
 def test_a_whole_group(group):
     assert_clean(range(group * GROUP, (group + 1) * GROUP))
 

@@ -137,6 +137,7 @@ class Draft:
         owners = Counter(s for value in set(values_in(self.outputs)) for s in value.storages())
         return (
             self.addresses_memory()
+            or any(map(_picks_pixels_by_layout, self.calls))
             or any(count > 1 and storage not in given for storage, count in owners.items())
             or any(not _is_pure(call.op) for call in self.calls if ":" not in call.op)
         )
@@ -176,6 +177,11 @@ def block_of(inputs: Sequence[Value], calls: Sequence[Value], outputs: tuple[Any
 
     nodes = [Node(c.op, _mapped(c.args, ref), _mapped(c.kwargs, ref), c.returns) for c in calls]
     return Block(len(inputs), tuple(nodes), _mapped(outputs, ref))
+
+
+def _picks_pixels_by_layout(call: Value) -> bool:
+    """Eager has a kernel for each layout, and they differ in what they make of a fraction."""
+    return "upsample_nearest" in call.op and any(type(a) is float and a % 1 for a in call.args)
 
 
 def _is_pure(op: str) -> bool:

@@ -1,5 +1,6 @@
 """AOTAutograd: from Dynamo's graph to functional graphs of ATen operators."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -13,9 +14,13 @@ from torch._functorch._aot_autograd.schemas import OutputType, SubclassCreationM
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 
-from stoker._torch import lost_checks, versions
+from stoker._torch import lost_checks, symbols, versions
+from stoker._torch.patches import for_good
 
 MISTRACED = "it writes through a view from `unfold`, which torch traces wrongly"
+
+# Dynamo decides branches by this arithmetic before it calls a backend.
+for_good(symbols.rounding_to_tens)
 
 
 @dataclass(frozen=True)
@@ -147,6 +152,7 @@ def run(
         inference_compiler=inference or forward,
         keep_inference_input_mutations=True,
     )
+    _write_lists_in_turn(module)
     settings: Any = functorch_config
     with (
         # Without this, a random operator whose result is unused is dropped, and the stream shifts.
@@ -156,6 +162,30 @@ def run(
         lost_checks.kept(),
     ):
         return compiler(module, inputs)
+
+
+def _write_lists_in_turn(module: fx.GraphModule) -> None:
+    """On a CPU, a `foreach` write sees what it wrote to the tensors earlier in its list.
+    AOTAutograd would compute all of them from the old values."""
+    for node in module.graph.nodes:
+        name = getattr(node.target, "__name__", "")
+        if re.fullmatch(r"_foreach_\w+_", name) and node.target is getattr(torch, name, None):
+            node.target, node.args = _in_turn, (name, *node.args)
+    module.recompile()
+
+
+def _in_turn(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def is_listed(value: Any) -> bool:
+        return isinstance(value, list | tuple) or (torch.is_tensor(value) and value.dim() == 1)
+
+    write, given = getattr(torch, name), [*args, *kwargs.values()]
+    counts = {len(value) for value in given if is_listed(value)}
+    if len(counts) > 1 or not args or not all(tensor.is_cpu for tensor in args[0]):
+        return write(*args, **kwargs)
+    for at in range(len(args[0])):
+        row = [value[at : at + 1] if is_listed(value) else value for value in given]
+        write(*row[: len(args)], **dict(zip(kwargs, row[len(args) :])))
+    return args[0]
 
 
 def _without_draws_of(other_half: str, compiler: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Checks that eager makes, and that older versions of torch lose while they trace."""
+"""Checks and kernels of eager's that torch loses while it traces."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 from torch._higher_order_ops import effects
 
-from stoker._torch import versions
+from stoker._torch import resizing, versions
 
 aten = torch.ops.aten
 
@@ -15,6 +15,7 @@ aten = torch.ops.aten
 @contextlib.contextmanager
 def kept() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
+        stack.enter_context(resizing.kept_whole())
         if not versions.since(13):
             # It has no result, so only an effect keeps it in a graph.
             handle = effects._register_effectful_op(

@@ -37,7 +37,7 @@ class _Lowering(interpret.Lowering):
         if node.op in ops.OWN:
             return site
         if node.op in ops.tensor_ops():
-            return corrected(node.op, self.used[id(node)], site)
+            return corrected(node.op, self.used[id(node)], self.chain.call)
         return super().function(node)
 
     def literal(self, arg: Arg) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._inductor import decomposition, graph, index_propagation, ir, loop_body
+from torch._inductor import decomposition, graph, index_propagation, ir, loop_body, lowering
 from torch._inductor.codegen import cpp, cpp_utils
 from torch._inductor.index_propagation import SymPyOps
 from torch._inductor.lowering import to_dtype
@@ -18,7 +18,7 @@ from torch.utils._sympy.symbol import SymT, free_symbol_is_type
 from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
 
 from stoker._torch import versions
-from stoker._torch.patches import Patch, patching
+from stoker._torch.patches import Patch, patching, replaced
 
 Method = Callable[..., Any]
 _VECTORISING = (cpp.TilingSelect, "_select_tiling_indices")
@@ -106,9 +106,39 @@ def accumulating_one_by_one(step: fx.Node) -> bool:
     return step.target == "store" and "atomic_add" in (*step.args, *step.kwargs.values())
 
 
-@_unvectorised_if
-def taking_asinh_one_by_one(step: fx.Node) -> bool:
-    return step.target == "asinh" and not versions.since(13)
+@patching(cpp.CppKernel, "load")
+def loading_a_bool_as_a_byte(load: Method) -> Method:
+    """C++ takes a bool's byte to be 0 or 1, and negates it by flipping the last bit."""
+
+    def load_byte(kernel: Any, name: str, index: Any) -> Any:
+        if V.graph.get_dtype(name) != torch.bool:
+            return load(kernel, name, index)
+        truths = f"(bool)((const uint8_t*){kernel.args.input(name)})"
+        with replaced(kernel.args, "input", lambda _: truths):
+            return load(kernel, name, index)
+
+    return load_byte
+
+
+@patching(cpp.CppVecKernel, "_get_vec_load_line")
+def loading_bools_as_bytes(spell: Method) -> Method:
+    def load_line(kernel: Any, start: str, index: Any, dtype: Any, *rest: Any, **more: Any) -> Any:
+        start = f"(const uint8_t*)({start})" if dtype == torch.bool else start
+        return spell(kernel, start, index, dtype, *rest, **more)
+
+    return load_line
+
+
+@patching(lowering, "to_dtype_bitcast")
+def viewing_bools_in_memory(cast: Method) -> Method:
+    """A bool in a register has lost its byte, and a byte in a register is no valid bool."""
+
+    def to_dtype_bitcast(x: Any, dtype: torch.dtype, **options: Any) -> Any:
+        if (x.get_dtype() == torch.bool) == (dtype == torch.bool):
+            return cast(x, dtype, **options)
+        return lowering.fallback_handler(torch.ops.aten.view.dtype, False)(x, dtype)
+
+    return to_dtype_bitcast
 
 
 @patching(cpp.CppVecOverrides, "eq", "lt", "le", "gt", "ge")

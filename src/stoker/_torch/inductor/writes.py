@@ -19,6 +19,7 @@ from stoker._torch import versions
 from stoker._torch.patches import patching, replaced
 
 _WRITE = torch.ops.aten.copy_.default
+_CHECKS = (torch.ops.aten._assert_async.msg, torch.ops.aten._assert_scalar.default)
 GraphPass = Callable[..., None]
 
 
@@ -51,12 +52,34 @@ def only_where_unobserved(write_in_place: GraphPass) -> GraphPass:
     """The stock pass asks only whether the old value is read later."""
 
     def write(graph: fx.Graph, **options: Any) -> None:
+        _check_early(graph)
         memory = _Memory(graph)
         table = {op: memory.guarded(entry) for op, entry in reinplace.inplaceable_ops.items()}
         with replaced(reinplace, "inplaceable_ops", table):
             write_in_place(graph, **options)
 
     return write
+
+
+def _check_early(graph: fx.Graph) -> None:
+    """Moves each check that needs no scatter into an input ahead of the first such scatter."""
+    inputs = {get_node_storage(target) for target, _ in _writes(graph)}
+    first, late = None, set[fx.Node]()
+    for node in graph.nodes:
+        scatters = node.target in reinplace.inplaceable_ops
+        if scatters and get_node_storage(node.all_input_nodes[0]) in inputs:
+            first = first or node
+            late.add(node)
+        elif late.intersection(node.all_input_nodes):
+            late.add(node)
+    if first is None:
+        return
+    after = [node for node in graph.nodes if node > first]
+    needed = {node for node in after if node.target in _CHECKS} - late
+    for node in reversed(after):
+        needed.update(node.all_input_nodes if node in needed else ())
+    for node in filter(needed.__contains__, after):
+        first.prepend(node)
 
 
 @patching(Scheduler, "fusable_weak_dep")
@@ -138,6 +161,7 @@ class _Memory:
         # Inductor cannot write through a view of another dtype.
         casts = graph.find_nodes(op="call_function", target=torch.ops.aten.view.dtype)
         self.kept.update(map(get_node_storage, casts))
+        self.last_check = next(filter(_may_fail, reversed(graph.nodes)), None)
 
     def guarded(self, entry: Any) -> Any:
         return dataclasses.replace(
@@ -157,6 +181,9 @@ class _Memory:
             return False
         if (owner := self.owners.get(overwritten)) is None:
             return True
+        # A call that fails runs again uncompiled, and must then meet the same error.
+        if self.last_check and self.last_check > node and not _is_repeatable(node, owner):
+            return False
         # The input gets its final value at the end, which would replace this one.
         result = get_node_storage(node)
         if result in self.returned or any(
@@ -171,3 +198,26 @@ class _Memory:
 def _moves(value: fx.Node, target: fx.Node) -> bool:
     """Whether copying one to the other would move elements, were they in the same memory."""
     return not post_grad.same_meta(value, target)
+
+
+def _may_fail(node: fx.Node) -> bool:
+    return node.target in _CHECKS or str(node.target).startswith(("stoker_site.", "aten._linalg_"))
+
+
+def _is_repeatable(scatter: fx.Node, target: fx.Node) -> bool:
+    """Whether the graph gives the same, had the scatter been done before, as one into a cache."""
+    accumulates = any(arg is True for arg in (*scatter.args, *scatter.kwargs.values()))
+    return (
+        scatter.args[0] is target
+        and not (accumulates or "reduce" in str(scatter.target) or "add" in str(scatter.target))
+        and not any(_reads(user, target) for user in target.users if user is not scatter)
+    )
+
+
+def _reads(node: fx.Node, operand: fx.Node) -> bool:
+    """Whether the operand's values matter to it, and not only its sizes."""
+    if node.target in (_WRITE, torch.ops.aten.copy.default):
+        return node.args[1] is operand
+    if getattr(node.target, "is_view", False):
+        return any(_reads(user, node) for user in node.users)
+    return node.target is not torch.ops.aten.sym_size.int

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 from stoker._fx import names
+from stoker._graph.model import Node
 from stoker._targets.inductor.faults.remedy import ANY, Call
 from stoker._targets.inductor.faults.table import FAULTS
 from stoker._torch import operators
@@ -18,17 +19,20 @@ PATCHES = tuple(patch for fault in FAULTS for patch in fault.patches)
 def corrected(
     op: str, used: Collection[int], on_eager_kernel: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """What to trace in place of an ATen operator."""
+    """What to trace in place of an ATen operator. `on_eager_kernel` takes a node for it first."""
     target: Any = names.resolve(op)
     spellings, conditions = _remedies(op)
     # What eager's kernel returns is a copy, so it cannot stand for a view or a size.
     if ".sym_" in op or operators.returns_views(target):
         conditions = []
 
+    def other(name: str) -> Callable[..., Any]:
+        return corrected(f"aten.{name}", (), on_eager_kernel)
+
     def run(*args: Any, **kwargs: Any) -> Any:
-        call = Call(target, args, kwargs, used)
+        call = Call(target, args, kwargs, used, other)
         if any(condition(call) for condition in conditions):
-            return on_eager_kernel(*args, **kwargs)
+            return on_eager_kernel(Node(op, ()), *args, **kwargs)
         return spellings[0](call) if spellings else target(*args, **kwargs)
 
     return run

@@ -47,6 +47,16 @@ def by_unrounded_scalar(call: Call) -> Any:
     return call.run(self=x.float(), other=factor.float()).to(x.dtype)
 
 
+def scaled_first(call: Call) -> Any:
+    """Eager scales the first operand of `addcmul`, so a product that would overflow need not."""
+    result = call.run()
+    if not result.is_floating_point() or surely(call["value"] == 1):
+        return result
+    wide = torch.promote_types(result.dtype, torch.float32)
+    x, first, second = (each.to(result.dtype).to(wide) for each in call.args[:3])
+    return call.op(x, first * call["value"], second).to(result.dtype)
+
+
 def power(call: Call) -> Any:
     """Eager takes a root here, which differs from `pow` at -0.0 and -inf."""
     is_root = type(call["exponent"]) is float and call["exponent"] == -0.5
@@ -122,7 +132,8 @@ def _floor_of_floats(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     floor = whole.floor()
     floor = torch.where(whole - floor > 0.5, floor + 1, floor)
     floor = torch.where(whole == 0, torch.zeros_like(floor).copysign(a / b), floor)
-    return torch.where(b == 0, a / b, floor)
+    overflows = (a / b).isinf() & a.isfinite()
+    return torch.where((b == 0) | overflows, a / b, floor)
 
 
 def has_zero_factor(call: Call) -> bool:

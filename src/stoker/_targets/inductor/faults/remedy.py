@@ -20,6 +20,8 @@ class Call:
     kwargs: dict[str, Any]
     # Where the operator has several results, the places of those that the graph reads.
     used: Collection[int]
+    # Another operator, such as "add.Tensor", with its own remedies.
+    corrected: Callable[[str], Callable[..., Any]]
 
     def __getitem__(self, name: str) -> Any:
         """An argument by its name in the schema, however it was passed. None if there is none."""

@@ -2,7 +2,7 @@
 
 import torch
 
-from stoker._targets.inductor.faults import arithmetic, checks, reductions
+from stoker._targets.inductor.faults import arithmetic, checks, grids, lists, reductions
 from stoker._targets.inductor.faults.remedy import ANY, Fault, always
 from stoker._torch.inductor import loops, writes
 
@@ -42,8 +42,14 @@ FAULTS = (
     ),
     Fault(
         "writes_after_errors",
-        "A write to an input is moved ahead of a check that fails.",
+        "A write to an input is made before a check that fails.",
         patches=(writes.checking_before_writing,),
+    ),
+    Fault(
+        "lists_of_tensors",
+        "A `foreach` operator overwrites what it still has to read, and has no other remedy.",
+        eager={lists.OPERATORS: lists.has_no_spelling},
+        spelled={lists.OPERATORS: lists.one_by_one},
     ),
     # Indices and loops.
     Fault(
@@ -190,8 +196,23 @@ FAULTS = (
     ),
     Fault(
         "large_arguments",
-        "The vector form of `asinh` overflows where eager's stays finite.",
-        patches=(loops.taking_asinh_one_by_one,),
+        "Vector code or a decomposition overflows where eager's kernel stays finite.",
+        eager={"sinh cosh asinh acosh": always},
+        spelled={"addcmul addcdiv": arithmetic.scaled_first},
+    ),
+    Fault(
+        "ranges",
+        "Eager rounds the ends, the step and each run of a range to its dtype.",
+        eager={
+            "arange": grids.is_rounded_range,
+            "linspace logspace range hann_window affine_grid_generator": always,
+        },
+    ),
+    Fault(
+        "resizing",
+        "Coordinates are rounded in another way, so other pixels are read.",
+        eager={grids.NEAREST: grids.is_rounded_scale, f"{grids.BLENDED} {grids.GRADIENTS}": always, "_adaptive_avg_pool2d": grids.has_symbolic_size,},
+        spelled={grids.NEAREST: grids.by_indexing},
     ),
     Fault(
         "polynomials",
@@ -240,6 +261,15 @@ FAULTS = (
             loops.comparing_masks_as_numbers,
             loops.with_one_mask_type,
             loops.unknown_for_bools,
+        ),
+    ),
+    Fault(
+        "bytes_of_bools",
+        "A bool whose byte is neither 0 nor 1 is true in eager, and anything in C++.",
+        patches=(
+            loops.loading_a_bool_as_a_byte,
+            loops.loading_bools_as_bytes,
+            loops.viewing_bools_in_memory,
         ),
     ),
     # Checks.

@@ -75,7 +75,7 @@ void attend(Handle query, Handle key, Handle value, Handle mask, bool causal, do
       batch, heads, sizes_of(key)[1], length, sizes_of(key)[2], sizes[3],
       data_of(query), shared_data_of(key), shared_data_of(value), format_of(key),
       strides_of(query), strides_of(key), strides_of(value), mask ? strides_of(mask) : nullptr,
-      adds ? data_of(mask) : nullptr, adds ? nullptr : data_of<bool>(mask),
+      adds ? data_of(mask) : nullptr, adds ? nullptr : data_of<uint8_t>(mask),
       causal, float(scale), float(cap), float(fill), is_softmax,
       allocate({batch, length, heads, sizes[3]}, out)};
   if (batch * heads * length * a.size == 0) return;

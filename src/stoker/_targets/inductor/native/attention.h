@@ -13,9 +13,9 @@ struct Attention {
   const void *k, *v;
   Format format;
   const int64_t *qs, *ks, *vs, *ms;
-  // At most one is there. Where `shows` is false, the score is `fill`.
+  // At most one is there. Where `shows` is 0, the score is `fill`. Any other byte is true.
   const float* adds;
-  const bool* shows;
+  const uint8_t* shows;
   bool causal;
   float scale, cap, fill;
   // Whether it stands for a softmax, and not for torch's kernel. That adds `fill` to a hidden
@@ -38,9 +38,11 @@ struct Attention {
   int64_t visible(int64_t b, int64_t h, int64_t i) const {
     const int64_t end = causal ? std::min(keys, i + 1) : keys;
     if (!shows || fill != -INFINITY || keys < 64) return end;
-    const bool* row = shows + mask_row(b, h, i);
-    const bool* last = static_cast<const bool*>(memrchr(row, 1, end));
-    return last ? last - row + 1 : 1;
+    const uint8_t* row = shows + mask_row(b, h, i);
+    int64_t count = end;
+    for (uint64_t word; count > 8 && (std::memcpy(&word, row + count - 8, 8), !word);) count -= 8;
+    while (count > 1 && !row[count - 1]) count--;
+    return count;
   }
 
   // Scales, caps and masks `count` scores, whose mask starts at `first`. Gives the largest. The
@@ -75,7 +77,7 @@ struct Attention {
   float inverse(float sum) const { return sum != 0 ? 1 / sum : is_softmax ? NAN : 0; }
 
  private:
-  static Ints truths(const bool* from, int64_t count) {
+  static Ints truths(const uint8_t* from, int64_t count) {
     int8_t __attribute__((vector_size(kLanes))) bytes = {};
     if (count >= kLanes) std::memcpy(&bytes, from, kLanes);
     else std::memcpy(&bytes, from, count);
