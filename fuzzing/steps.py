@@ -150,10 +150,12 @@ def constant(b: Builder) -> str:
 def ranged(b: Builder) -> str:
     x, dtype = b.ranked(), b.dtype_name()
     start, end, count = b.one_of(0, 1, 0.5, 3.7), b.one_of(9, 30, 33.3, 120), x.shape[-1]
+    # torch cannot trace a range of integers whose step is below one.
+    step = b.one_of(1, 3, 1.5, 2 if "int" in dtype else 0.1)
     return b.one_of(
         f"torch.linspace({start}, {end}, {count}, dtype={dtype})",
         f"torch.logspace({start / 4}, 2, {count}, dtype={dtype})",
-        f"torch.arange({start}, {end}, {b.one_of(1, 3, 0.1, 1.5)}, dtype={dtype})",
+        f"torch.arange({start}, {end}, {step}, dtype={dtype})",
         f"torch.arange({x}.shape[-1] * {b.one_of(1, 9)}, 0, {b.one_of(-1, -9)}, dtype={dtype})",
     )
 

@@ -39,6 +39,8 @@ def inputs(length, keys, size):
     shows = torch.rand(2, 1, length, keys) > 0.3
     # A cache that is half empty, padding on the left, and a query that sees nothing.
     shows[..., keys // 2 + 3 :] = shows[1, ..., : keys // 3] = shows[0, 0, 0] = False
+    # Any byte but 0 is true.
+    shows.view(torch.uint8).mul_(torch.randint(1, 256, shows.shape, dtype=torch.uint8))
     adds = torch.randn(2, 6, length, keys).masked_fill(torch.rand(keys) > 0.8, -math.inf)
     q = torch.randn(2, 6, length, size)
     q[1, 4, 1, 2] = math.nan

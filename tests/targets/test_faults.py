@@ -144,6 +144,41 @@ def test_writes_after_errors():
     assert not steps.any()
 
 
+def test_a_check_that_follows_a_scatter_meets_the_same_error_again():
+    def counted(counts, cache, at, table):
+        counts.index_put_((at,), torch.ones_like(at), accumulate=True)
+        cache.index_copy_(0, at, table[:1])
+        return 12 // (counts - 2), cache[counts]
+
+    args = [
+        torch.zeros(3, dtype=torch.long),
+        torch.zeros(3, 4),
+        torch.tensor([1]),
+        torch.ones(2, 4),
+    ]
+    compiled = assert_same(counted, args)
+    args[0][1] = 1
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        compiled(*args)
+
+
+def test_lists_of_tensors():
+    def spread(a, b, c, n):
+        torch._foreach_add_([a, b], [a.roll(1, 0), b.flip(1)], alpha=0.25)
+        torch._foreach_mul_([b, c, c], [c, b, a])
+        torch._foreach_addcmul_([a], [a.T.clone()], [b], [0.5])
+        return (
+            torch._foreach_div([n, a], 2),
+            torch._foreach_pow([a, c], [2, 3]),
+            torch._foreach_maximum([a, n], [b, -n]),
+            torch._foreach_lerp([a], [b], 0.3),
+            torch._foreach_norm([a, b], 1),
+            torch._foreach_max([n]),
+        )
+
+    assert_same(spread, [*(torch.randn(5, 5) / 2 for _ in range(3)), torch.arange(-4, 5)])
+
+
 def test_clamped_indices():
     assert_same(lambda x: F.pad(x.repeat(2, 2), (2, -1), "replicate"), [torch.randn(6, 7)])
 
@@ -320,7 +355,45 @@ def test_small_arguments():
 
 
 def test_large_arguments():
-    assert_same(lambda x: x.asinh(), [torch.randn(40) * 1e30])
+    def grown(x, near):
+        scaled = x.addcmul(x, near * 1e7, value=1e-3), x // 1e-30
+        return (
+            x.asinh(),
+            x.abs().acosh(),
+            (x.double() ** 6).acosh(),
+            near.cosh(),
+            near.sinh(),
+            scaled,
+        )
+
+    assert_same(grown, [torch.randn(40) * 1e30, torch.linspace(88, 89.4, 40)])
+
+
+def test_ranges():
+    def ranges(x):
+        n = x.shape[0]
+        return (
+            x[torch.linspace(0.1 * n, 0.9 * n, 8, dtype=torch.long)],
+            torch.linspace(-1, 1, 300, dtype=torch.bfloat16).float(),
+            torch.arange(0, 30, 0.1, dtype=torch.bfloat16).float(),
+            torch.arange(3, 99 * n, 3, dtype=torch.float16).float(),
+            torch.logspace(0.3, 2.1, 9, dtype=torch.int32),
+            torch.hann_window(50, dtype=torch.bfloat16),
+        )
+
+    assert_same(ranges, [torch.randn(37)], [torch.randn(52)], dynamic=True)
+
+
+def test_resizing():
+    modes = ("nearest", "nearest-exact", "bilinear", "bicubic")
+
+    def resized(x):
+        return [F.interpolate(x, scale_factor=s, mode=mode) for s in (1.2, 2) for mode in modes]
+
+    x, y = torch.randn(2, 2, 4, 10), torch.randn(2, 2, 3, 11)
+    x[0, 0, 1, 1] = INF
+    assert_same(with_gradient(resized), [x])
+    assert_same(lambda x: (resized(x), F.interpolate(x, None, 1.2, "area")), [x], [y], dynamic=True)
 
 
 def test_polynomials():
@@ -354,6 +427,18 @@ def test_overflow():
     assert_same(wrapped, [torch.tensor([2**31 - 2]).int(), torch.tensor([-128], dtype=torch.int8)])
 
 
+def test_arithmetic_on_sizes():
+    def numbers(x):
+        n, one = x.shape[0], x[0].double()
+        whole = round(n, -1), round(n - 60, -1), (7 - n) // 3 // -2, 2**n, 3 ** (n % 9), 99 >> n
+        return [one * each for each in (*whole, round(n * 0.005, 2))]
+
+    calls = [[torch.ones(n)] for n in (20, 25, 35, 45)]
+    assert_same(numbers, *calls, dynamic=True)
+    assert stoker.stats().traces == 1
+    assert_same(lambda x: (x + len(x) % 2.5, x + len(x) // 0.1), *calls[:2], dynamic=True)
+
+
 def test_whole_zeros():
     assert_same(lambda x: x.to(torch.int16).float().reciprocal(), [torch.tensor(-0.3)])
 
@@ -383,6 +468,22 @@ def test_compared_bools():
         )
 
     assert_same(compared, [torch.randint(-3, 3, (70,), dtype=torch.int8), torch.rand(70) > 0.5])
+
+
+def test_bytes_of_bools():
+    def masked(x, mask, raw, at):
+        seen = raw.view(torch.bool)
+        return (
+            (~mask, mask.sum(), mask.float() + x, x.where(mask.T, 0), mask[at] ^ mask[0, 0]),
+            (mask.short(), mask == (x > 0), mask.cumsum(1), mask.view(torch.uint8) + 0),
+            (~seen, seen.int(), seen & mask, seen.view(torch.uint8) + 0),
+        )
+
+    raw = (torch.randint(256, (20, 20)) * (torch.rand(20, 20) > 0.4)).byte()
+    raw[0, 0] = 254
+    args = torch.randn(20, 20), raw.flip(1).view(torch.bool), raw, torch.tensor([3, 1])
+    with only_native_calls():
+        torch.testing.assert_close(unchecked(masked)(*args), masked(*args))
 
 
 def test_bad_indices():

@@ -14,13 +14,14 @@ from torch._functorch._aot_autograd.schemas import OutputType, SubclassCreationM
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 
-from stoker._torch import lost_checks, symbols, versions
+from stoker._torch import lost_checks, numbers, versions
 from stoker._torch.patches import for_good
 
 MISTRACED = "it writes through a view from `unfold`, which torch traces wrongly"
 
 # Dynamo decides branches by this arithmetic before it calls a backend.
-for_good(symbols.rounding_to_tens)
+for _patch in numbers.PATCHES:
+    for_good(_patch)
 
 
 @dataclass(frozen=True)

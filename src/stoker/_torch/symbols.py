@@ -82,19 +82,6 @@ def _guarding_slices(exactly: Any) -> Any:
     return slice_index
 
 
-@patching(torch.SymInt, "__round__")
-def rounding_to_tens(stock: Any) -> Any:
-    """torch ignores a negative number of digits. Python rounds a half to the even neighbour."""
-
-    def rounded(number: Any, ndigits: Any = None) -> Any:
-        if ndigits is None or ndigits >= 0:
-            return stock(number, ndigits)
-        unit = 10 ** -int(ndigits)
-        return (number + unit // 2 - 1 + number // unit % 2) // unit * unit
-
-    return rounded
-
-
 class Shapes:
     """The symbols of one trace."""
 

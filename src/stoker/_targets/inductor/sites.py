@@ -67,7 +67,10 @@ class Chain:
             picks = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
 
             def fake(_: list[Any]) -> list[torch.Tensor]:
-                results = interpret.flatten(step(_))
+                # Inductor passes every symbolic number as though it were an integer.
+                pairs = zip(_, [*tensors, *numbers])
+                values = [old if isinstance(old, torch.SymFloat) else new for new, old in pairs]
+                results = interpret.flatten(step(values))
                 return [_like(results[pick]) for pick in picks]
 
         table.append((Site(call, tuple(picks), token=True), fake))

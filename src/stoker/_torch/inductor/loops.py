@@ -40,6 +40,32 @@ def floored_modulus(print_stock: Method) -> Method:
     return print_modulus
 
 
+@patching(cpp_utils.CppPrinter, "_print_PowByNatural")
+def whole_powers(_: Method) -> Method:
+    """A power of two is shifted in 32 bits, and another base has no spelling."""
+
+    def print_power(printer: Any, expr: Any) -> str:
+        base, exponent = map(printer.doprint, expr.args)
+        if expr.args[0] == 2:
+            return f"(({exponent}) < 63 ? int64_t(1) << ({exponent}) : INT64_MAX)"
+        return f"int64_t(std::llround(std::pow((long double)({base}), {exponent})))"
+
+    return print_power
+
+
+@patching(cpp_utils.CppPrinter, "_print_RoundDecimal")
+def rounding_once(_: Method) -> Method:
+    """Scaling by a power of ten must not round, or a number just above a half becomes a half."""
+
+    def print_rounded(printer: Any, expr: Any) -> str:
+        number, digits = printer.doprint(expr.args[0]), int(expr.args[1])
+        there, back = "*/" if digits >= 0 else "/*"
+        unit = f"1e{abs(digits)}L"
+        return f"double(std::nearbyint(({number}) {there} {unit}) {back} {unit})"
+
+    return print_rounded
+
+
 @patching(cpp.CppScheduling, "try_loop_split")
 def splitting_evenly(split: Method) -> Method:
     """A loop that is split by a divisor of its index loses what is left over."""

@@ -4,6 +4,7 @@ import torch
 
 from stoker._targets.inductor.faults import arithmetic, checks, grids, lists, reductions
 from stoker._targets.inductor.faults.remedy import ANY, Fault, always
+from stoker._torch import numbers
 from stoker._torch.inductor import loops, writes
 
 aten = torch.ops.aten
@@ -211,7 +212,11 @@ FAULTS = (
     Fault(
         "resizing",
         "Coordinates are rounded in another way, so other pixels are read.",
-        eager={grids.NEAREST: grids.is_rounded_scale, f"{grids.BLENDED} {grids.GRADIENTS}": always, "_adaptive_avg_pool2d": grids.has_symbolic_size,},
+        eager={
+            grids.NEAREST: grids.is_rounded_scale,
+            f"{grids.BLENDED} {grids.GRADIENTS}": always,
+            "_adaptive_avg_pool2d": grids.has_symbolic_size,
+        },
         spelled={grids.NEAREST: grids.by_indexing},
     ),
     Fault(
@@ -237,6 +242,11 @@ FAULTS = (
             loops.only_in_int64,
             loops.in_own_type,
         ),
+    ),
+    Fault(
+        "arithmetic_on_sizes",
+        "A symbolic size is rounded, divided or raised to a power in another way than by Python.",
+        patches=(*numbers.PATCHES, loops.whole_powers, loops.rounding_once),
     ),
     Fault(
         "whole_zeros",
