@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -76,11 +77,15 @@ def isolated(programs: Sequence[Program]) -> Report:
     except Died as error:
         kind, detail = "crash", str(error)
     except RuntimeError as error:
-        kind, detail = "not native", str(error).rpartition("NotNative: ")[2].strip()[-1500:]
+        kind, detail = "not native", _last_error(str(error))
     if len(programs) == 1:
         return Report([Finding(programs[0], kind, detail)])
     half, note = len(programs) // 2, f"{len(programs)} programs were halved: {detail}"
     return Report(notes=[note]) + isolated(programs[:half]) + isolated(programs[half:])
+
+
+def _last_error(traceback: str) -> str:
+    return ["", *re.findall(r"^[\w.]+: .*", traceback, re.MULTILINE)][-1] or traceback
 
 
 def check(programs: Sequence[Program]) -> Report:

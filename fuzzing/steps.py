@@ -205,7 +205,9 @@ def smooth_function(b: Builder) -> str:
 def binary(b: Builder) -> str:
     x = b.pick()
     other = b.scalar(x) if b.chance(0.35) else b.partner(x)
-    operator = b.word("+ + + - - * * * / > <= == != & | ^ << >>")
+    # torch cannot trace a shift of bools.
+    has_bools = torch.bool in (x.dtype, getattr(other, "dtype", None))
+    operator = b.word("+ + + - - * * * / > <= == != & | ^" + " << >>" * (not has_bools))
     return b.one_of(
         *[f"{x} {operator} {other}"] * 6,
         f"{other} - {x}",
@@ -553,7 +555,7 @@ def _foreach(b: Builder, x: Value, y: Value, suffix: str) -> str:
     return f"torch._foreach_{name}{suffix}([{x}, {y}], {others})"
 
 
-kind(1.5)(lambda b: f"{_foreach(b, b.ranked(), b.ranked(), '')}[{b.one_of(0, 1)}]")
+kind(1.5)(lambda b: f"torch.cat([t.flatten() for t in {_foreach(b, b.ranked(), b.ranked(), '')}])")
 kind(2.5, writes=True)(lambda b: _foreach(b, _target(b), _target(b), "_"))
 
 
@@ -563,7 +565,7 @@ def contained(b: Builder) -> str:
     y = b.shaped(x.shape, x.dtype)
     return b.one_of(
         f"sum(t * k for k, t in enumerate([{x}, {y}], 1))",
-        f"[*reversed({{2: {x}, 1: {y}}}.values())][0] * 2",
+        f"torch.cat([*reversed({{2: {x}, 1: {y}}}.values())])",
         f"torch.stack([t for _, t in sorted(zip((5, 3), ({x}, {y})), key=lambda p: p[0])])",
     )
 

@@ -298,6 +298,22 @@ def test_other_strides():
     assert_same(viewed, [torch.randn(2, 3, 4)])
 
 
+def test_the_uncompiled_graph_has_the_traced_strides():
+    def viewed(x):
+        turned = x.transpose(0, 1)
+        loss = F.binary_cross_entropy(turned, turned.contiguous(), reduction="none")
+        normed = F.batch_norm(turned, x[0, :, 0], x[0, :, 1])
+        results = loss, normed, F.logsigmoid(turned), turned.contiguous() // turned
+        return [(each.reshape(-1), each.transpose(0, 1).reshape(-1)) for each in results]
+
+    x = torch.rand(3, 3, 4)
+    uncompiled = torch.compile(viewed, backend="stoker", options={"policy": "offline"})
+    with pytest.warns(match="offline"):
+        torch.testing.assert_close(uncompiled(x), viewed(x))
+        stoker.wait()
+    assert_same(viewed, [x])
+
+
 def test_complex_numbers():
     assert_same(lambda z: (z.conj() * z + 1j, z.conj().imag + 1), [torch.randn(9) * (1 + 2j)])
 
@@ -345,6 +361,15 @@ def test_unread_elements():
         return [loss, F.grid_sample(x.detach()[None, None], outside, align_corners=True)]
 
     assert_same(with_gradient(sampled), [torch.full((3, 4), INF)])
+
+
+def test_infinite_gradients():
+    def normed(x, weight):
+        return with_gradient(lambda x: [F.layer_norm(x, [9], weight) * x[0].detach().exp()])(x)
+
+    x = torch.randn(6, 9)
+    x[0, 3] = 200
+    assert_same(normed, [x, torch.randn(9)])
 
 
 def test_small_arguments():

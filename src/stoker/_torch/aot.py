@@ -14,7 +14,7 @@ from torch._functorch._aot_autograd.schemas import OutputType, SubclassCreationM
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 
-from stoker._torch import lost_checks, numbers, versions
+from stoker._torch import lost_checks, numbers, strides, versions
 from stoker._torch.patches import for_good
 
 MISTRACED = "it writes through a view from `unfold`, which torch traces wrongly"
@@ -150,7 +150,7 @@ def run(
     compiler = aot_autograd(
         fw_compiler=_without_draws_of("is_backward", forward),
         bw_compiler=_without_draws_of("is_forward", backward or forward),
-        inference_compiler=inference or forward,
+        inference_compiler=_with_traced_strides(inference or forward),
         keep_inference_input_mutations=True,
     )
     _write_lists_in_turn(module)
@@ -198,9 +198,17 @@ def _without_draws_of(other_half: str, compiler: Callable[..., Any]) -> Callable
     def compile_half(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         if module.graph.eliminate_dead_code(is_kept):
             module.recompile()
-        return compiler(module, inputs)
+        return _with_traced_strides(compiler)(module, inputs)
 
     return compile_half
+
+
+def _with_traced_strides(compiler: Callable[..., Any]) -> Callable[..., Any]:
+    def compile_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        strides.as_traced(module)
+        return compiler(module, inputs)
+
+    return compile_graph
 
 
 def is_mistraced(forward: fx.GraphModule) -> bool:

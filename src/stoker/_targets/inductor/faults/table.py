@@ -187,6 +187,11 @@ FAULTS = (
         spelled={"nll_loss_backward nll_loss2d_backward": reductions.gradient_at_labels},
     ),
     Fault(
+        "infinite_gradients",
+        "The gradient of a norm is grouped in another way, and is infinite where eager's is NaN.",
+        eager={"native_layer_norm_backward": lambda call: call["input"].is_cpu},
+    ),
+    Fault(
         "small_arguments",
         "These are spelled with `exp`, `log` or `pow`, which goes wrong at or near zero.",
         spelled={"pow.Tensor_Scalar": arithmetic.power, "erf": arithmetic.error_function},
