@@ -30,7 +30,7 @@ class NotNative(Exception):
 
 class Finding(NamedTuple):
     program: Program
-    # "wrong", "crash" or "not native".
+    # "wrong", "error", "crash" or "not native".
     kind: str
     detail: str
 
@@ -77,7 +77,8 @@ def isolated(programs: Sequence[Program]) -> Report:
     except Died as error:
         kind, detail = "crash", str(error)
     except RuntimeError as error:
-        kind, detail = "not native", _last_error(str(error))
+        detail = _last_error(str(error))
+        kind = "not native" if "NotNative" in detail else "error"
     if len(programs) == 1:
         return Report([Finding(programs[0], kind, detail)])
     half, note = len(programs) // 2, f"{len(programs)} programs were halved: {detail}"

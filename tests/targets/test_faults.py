@@ -391,7 +391,11 @@ def test_large_arguments():
             scaled,
         )
 
+    def at_the_end(half, wide):
+        return half.round(decimals=2), half**0.5, wide.std(1)
+
     assert_same(grown, [torch.randn(40) * 1e30, torch.linspace(88, 89.4, 40)])
+    assert_same(at_the_end, [torch.tensor([3e4, -INF]).half(), torch.ones(2, 2).double() * 1e308])
 
 
 def test_ranges():

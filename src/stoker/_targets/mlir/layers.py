@@ -308,3 +308,32 @@ def _encoder_layer(recorder: Recorder, x: Tensor, size: int, heads: int, *rest: 
         else:
             x = functional.layer_norm(x + part(x), [size], weight, bias, epsilon)
     return x
+
+
+@composite(
+    *(f"upsample_nearest{n}d _upsample_nearest_exact{n}d" for n in "123"),
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d",
+)
+def _resized(_: Recorder, x: Tensor, sizes: Sequence[Any], *rest: Any) -> Any:
+    """Eager ignores the factor of an axis that keeps or doubles its length. torch's spelling,
+    which takes all other calls, does not."""
+    scales = [each for each in rest if type(each) is not bool]
+    for old, new, scale in zip(x.shape[2:], sizes, scales):
+        if scale is not None and scale % 1 and (new == old or new == 2 * old):
+            raise UnsupportedError(f"resizing an axis of {old} by {scale} is not supported")
+    return NotImplemented
+
+
+@composite("linspace logspace")
+def _spaced(_: Recorder, *__: Any, dtype: torch.dtype | None = None, **___: Any) -> Any:
+    """Eager rounds the ends and the step to the dtype, and torch's spelling does not."""
+    if dtype not in (None, torch.float32, torch.float64):
+        raise UnsupportedError(f"evenly spaced numbers of {dtype} are not supported")
+    return NotImplemented
+
+
+@composite("arange")
+def _counted(_: Recorder, *__: Any, dtype: torch.dtype | None = None, **___: Any) -> Any:
+    if dtype in (torch.float16, torch.bfloat16):
+        raise UnsupportedError(f"a range of {dtype} is not supported")
+    return NotImplemented

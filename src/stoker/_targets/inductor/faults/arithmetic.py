@@ -64,6 +64,11 @@ def power(call: Call) -> Any:
     return call["self"].rsqrt() if is_root and wide else call.run()
 
 
+def is_root_of_halves(call: Call) -> bool:
+    """For float16 alone eager takes no root, so minus infinity has one."""
+    return call["self"].dtype == torch.float16 and surely(abs(call["exponent"]) == 0.5)
+
+
 def error_function(call: Call) -> Any:
     """Vector code's `erf` is accurate beside 1, as GELU needs, but not beside a small result."""
     if not call["self"].is_cpu or call["self"].dtype not in (torch.float32, *NARROW_FLOATS):

@@ -157,7 +157,9 @@ FAULTS = (
         "A variance is taken in float32, and is 0 and not NaN with no degree of freedom.",
         eager={
             "var std": lambda call: (
-                reductions.has_no_freedom(call) or reductions.is_one_number(call)
+                reductions.has_no_freedom(call)
+                or reductions.is_one_number(call)
+                or call["self"].dtype == torch.float64
             ),
             "var_mean std_mean": always,
         },
@@ -203,7 +205,11 @@ FAULTS = (
     Fault(
         "large_arguments",
         "Vector code or a decomposition overflows where eager's kernel stays finite.",
-        eager={"sinh cosh asinh acosh": always},
+        eager={
+            "sinh cosh asinh acosh": always,
+            "round.decimals": lambda call: call["self"].dtype in arithmetic.NARROW_FLOATS,
+            "pow.Tensor_Scalar": arithmetic.is_root_of_halves,
+        },
         spelled={"addcmul addcdiv": arithmetic.scaled_first},
     ),
     Fault(
