@@ -119,7 +119,8 @@ class _Comparison:
     def __init__(self, group: Group, mode: str, usual: list[_Call], report: Report) -> None:
         self.group, self.mode, self.usual, self.report = group, mode, usual, report
         options = {"freeze": group.programs[0].freeze, **MODES[mode]}
-        self.compiled = stoker.compile(group.module, options=options)
+        # Only marked sizes are symbols. A group that looks like a decoder would have a hundred.
+        self.compiled = stoker.compile(group.module, dynamic=False, options=options)
         self.is_checked = "verify" not in options
 
     def run(self, special: list[list[_Call]]) -> None:

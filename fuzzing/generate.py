@@ -30,11 +30,14 @@ class Flavour(NamedTuple):
 
 _PLAIN, _SYMBOLIC, _TRAINED = Flavour(), Flavour(symbolic=True), Flavour(gradients=True)
 _MODEL, _FROZEN = Flavour(weights=True), Flavour(weights=True, freeze=True)
-# Symbols triple the cost of a program, and gradients double it.
+_VIEWS = Flavour(views=True)
+_USUAL = (_PLAIN, _TRAINED, _PLAIN, _FROZEN, _PLAIN, _PLAIN, _MODEL, _PLAIN)
+# Symbols make a program four times as costly, so only every tenth group has them.
 _FLAVOURS = (
-    *(_PLAIN, _SYMBOLIC, _FROZEN, _TRAINED, _PLAIN, _MODEL, _PLAIN, Flavour(views=True)),
-    *(_PLAIN, _TRAINED, _PLAIN, _FROZEN._replace(symbolic=True), _PLAIN, _FROZEN, _PLAIN),
-    *(_MODEL._replace(gradients=True), _PLAIN, _SYMBOLIC._replace(gradients=True), _PLAIN, _PLAIN),
+    *(_PLAIN, _SYMBOLIC, _FROZEN, _TRAINED, _PLAIN, _MODEL, _PLAIN, _VIEWS, _PLAIN, _PLAIN),
+    *(*_USUAL, _MODEL._replace(gradients=True), _FROZEN._replace(symbolic=True)),
+    *(*_USUAL, _VIEWS, _SYMBOLIC),
+    *(*_USUAL, _PLAIN, _TRAINED._replace(symbolic=True)),
 )
 
 

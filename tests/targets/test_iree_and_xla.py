@@ -242,6 +242,18 @@ def test_an_operator_that_the_target_lacks_is_named(target, warnings_given):
     assert "lacks aten._linalg_eigh" in stoker.stats().graphs[0].reason in warnings_given()[0]
 
 
+def test_what_torch_would_spell_wrongly_stays_uncompiled(target):
+    def resized(x):
+        return functional.interpolate(x, scale_factor=1.2)
+
+    def sampled(x):
+        return x[..., torch.linspace(0.9, 8.9, 5, dtype=torch.long)]
+
+    for function in (resized, sampled):
+        with pytest.raises(stoker.StokerError, match="not supported"):
+            native(function)(torch.randn(1, 2, 4, 10))
+
+
 def test_a_missing_extra_gets_its_pip_line(target, monkeypatch):
     monkeypatch.setitem(_targets._PACKAGES, target, ("not-installed==1",) * 2)
     monkeypatch.setattr(_targets, "missing", _targets.missing.__wrapped__)

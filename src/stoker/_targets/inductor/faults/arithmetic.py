@@ -31,8 +31,9 @@ def _dtype(call: Call) -> torch.dtype:
 
 
 def divides_unusual_types(call: Call) -> bool:
-    """Eager rounds each step of a narrow float's division in its own way, and refuses bools."""
-    return _kind(call) is not None and _dtype(call) in (*NARROW_FLOATS, torch.bool)
+    """Eager rounds each step of a float's floor or remainder in its own way, and refuses bools."""
+    dtype = _dtype(call)
+    return _kind(call) is not None and (dtype.is_floating_point or dtype == torch.bool)
 
 
 def by_unrounded_scalar(call: Call) -> Any:
@@ -84,12 +85,8 @@ def division(call: Call) -> Any:
     kind, dtype = _kind(call), _dtype(call)
     if kind is None:
         return by_unrounded_scalar(call)
-    if dtype.is_floating_point and kind in ("trunc", "fmod"):
-        return call.run()
     device = call.tensors()[0].device
     a, b = (_as_tensor(value, dtype, device) for value in call.args[:2])
-    if dtype.is_floating_point:
-        return _floor_of_floats(a, b) if kind == "floor" else _signed_as(b, torch.fmod(a, b))
     divisor = call.args[1]
     if type(divisor) is int and 0 < divisor <= torch.iinfo(dtype).max and kind != "fmod":
         return call.run()
@@ -98,8 +95,7 @@ def division(call: Call) -> Any:
 
 def _as_tensor(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
-        wide = torch.float64 if dtype.is_floating_point else torch.int64
-        value = torch.scalar_tensor(value, dtype=wide, device=device)
+        value = torch.scalar_tensor(value, dtype=torch.int64, device=device)
     return value.to(dtype)  # type: ignore[no-any-return]
 
 
@@ -127,18 +123,6 @@ def _has_other_sign(divisor: torch.Tensor, rest: torch.Tensor) -> torch.Tensor:
 
 def _signed_as(divisor: torch.Tensor, rest: torch.Tensor) -> torch.Tensor:
     return torch.where(_has_other_sign(divisor, rest), rest + divisor, rest)
-
-
-def _floor_of_floats(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """Python's `//`, by which 1.0 // 0.1 is 9, though the rounded quotient is 10."""
-    rest = torch.fmod(a, b)
-    whole = (a - rest) / b
-    whole = torch.where(_has_other_sign(b, rest), whole - 1, whole)
-    floor = whole.floor()
-    floor = torch.where(whole - floor > 0.5, floor + 1, floor)
-    floor = torch.where(whole == 0, torch.zeros_like(floor).copysign(a / b), floor)
-    overflows = (a / b).isinf() & a.isfinite()
-    return torch.where((b == 0) | overflows, a / b, floor)
 
 
 def has_zero_factor(call: Call) -> bool:
