@@ -544,6 +544,9 @@ def _foreach(b: Builder, x: Value, y: Value, suffix: str) -> str:
         given = f"{other}" if fits else _source(b, own, own.shape)
         return b.one_of(given, f"{own}.roll(1, {b.dim(own)})")
 
+    # Eager's gradient counts only one of two writes to the same memory.
+    if suffix and b.gradients and x.shares_memory(y):
+        raise Unfit
     form = b.word("unary scalar scalars list list")
     if form == "unary":
         return f"torch._foreach_{b.word('neg abs sign floor')}{suffix}([{x}, {y}])"

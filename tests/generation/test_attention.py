@@ -64,3 +64,11 @@ def test_scores_that_something_else_uses_are_kept(server):
 
     assert_native_equals_eager(with_weights, [torch.randn(2, 2, 5, 8) for _ in "qkv"])
     assert "stoker::attend(" not in generated_code(server)[0]
+
+
+@torch.no_grad()
+def test_a_subnormal_weight_keeps_an_infinite_value(server):
+    q, k, v = torch.ones(1, 1, 3, 16), torch.zeros(1, 1, 20, 16), torch.randn(1, 1, 20, 16)
+    k[..., 1, :], v[..., 1, 0] = -6, math.inf
+    assert_native_equals_eager(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, [q, k, v])
+    assert "stoker::attend(" in generated_code(server)[0]

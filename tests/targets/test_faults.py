@@ -325,6 +325,12 @@ def test_long_sums():
     assert_same(totals, [torch.full((4000, 3), 0.1)])
 
 
+def test_cancelling_infinities():
+    x = torch.ones(64, 64)
+    x[0], x[32] = INF, -INF
+    assert_same(lambda x: (x.nansum(), x.nansum(0), x.T.nansum(1)), [x])
+
+
 def test_variances():
     def spreads(x, mean, variance):
         F.batch_norm(x.T, mean, variance, training=True, momentum=1.0)

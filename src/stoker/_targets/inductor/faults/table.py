@@ -153,6 +153,11 @@ FAULTS = (
         patches=(loops.decomposing(reductions.TOTALS_IN_FLOAT64),),
     ),
     Fault(
+        "cancelling_infinities",
+        "Eager also leaves out the NaN that infinities of both signs make in a partial sum.",
+        eager={"nansum": always},
+    ),
+    Fault(
         "variances",
         "A variance is taken in float32, and is 0 and not NaN with no degree of freedom.",
         eager={

@@ -8,12 +8,24 @@ namespace {
 
 constexpr int64_t kQueries = 48;
 
+float raise_exactly(float* row, int64_t count, float top) {
+  double sum = 0;
+  for (int64_t at = 0; at < count; at++) sum += row[at] = std::exp(row[at] - top);
+  return sum;
+}
+
+bool are_finite(const float* values, int64_t count) {
+  Vec zeros = {};
+  for (int64_t at = 0; at < count; at += kLanes) zeros += load(values + at, count - at) * 0.f;
+  return total(zeros) == 0;
+}
+
 // Scores become weights, in place. Those from `visible` on become 0.
 void softmax(const Attention& a, float* row, int64_t visible, int64_t length, int64_t mask_row) {
   const float top = a.adjust(row, visible, mask_row);
   // With less than a vector of keys and no mask, torch takes a row of NaN for a masked one.
   if (top == -INFINITY && a.keys < kLanes && !a.ms && !a.is_softmax) visible = 0;
-  const float share = a.inverse(a.raise(row, visible, top));
+  const float share = a.inverse(a.keeps_tiny ? raise_exactly(row, visible, top) : a.raise(row, visible, top));
   for (int64_t at = 0; at < visible; at += kLanes) store(row + at, load(row + at) * share);
   std::fill(row + visible, row + length, 0.f);
 }
@@ -71,7 +83,7 @@ void attend(Handle query, Handle key, Handle value, Handle mask, bool causal, do
             double cap, double fill, bool is_softmax, Handle* out) {
   const int64_t *sizes = sizes_of(query), batch = sizes[0], heads = sizes[1], length = sizes[2];
   const bool adds = format_of(mask) == kFloat32;
-  const Attention a{
+  Attention a{
       batch, heads, sizes_of(key)[1], length, sizes_of(key)[2], sizes[3],
       data_of(query), shared_data_of(key), shared_data_of(value), format_of(key),
       strides_of(query), strides_of(key), strides_of(value), mask ? strides_of(mask) : nullptr,
@@ -81,6 +93,9 @@ void attend(Handle query, Handle key, Handle value, Handle mask, bool causal, do
   if (batch * heads * length * a.size == 0) return;
   const bool decodes = length <= kFewRows && a.keys >= kLanes && a.size % kLanes == 0;
   decodes ? attend_to_cache(a) : attend_in_blocks(a);
+  // A subnormal weight is slow, so it is taken for 0. That shows only on an infinite value.
+  a.keeps_tiny = is_softmax && !are_finite(a.out, batch * heads * length * a.size);
+  if (a.keeps_tiny) attend_in_blocks(a);
 }
 
 }  // namespace stoker

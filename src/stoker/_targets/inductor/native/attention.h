@@ -22,6 +22,7 @@ struct Attention {
   // score, and gives 0 for a row that is hidden whole, where a softmax gives NaN.
   bool is_softmax;
   float* out;
+  bool keeps_tiny = false;
 
   int64_t group() const { return heads / key_heads; }
   const float* query(int64_t b, int64_t h, int64_t i) const {
