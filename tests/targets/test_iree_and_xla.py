@@ -249,6 +249,10 @@ def test_what_torch_would_spell_wrongly_stays_uncompiled(target):
     def sampled(x):
         return x[..., torch.linspace(0.9, 8.9, 5, dtype=torch.long)]
 
+    def doubled(x):
+        return [functional.interpolate(x, None, 2, mode) for mode in ("nearest", "bilinear")]
+
+    assert_native_equals_eager(doubled, [torch.randn(1, 2, 4, 10)])
     for function in (resized, sampled):
         with pytest.raises(stoker.StokerError, match="not supported"):
             native(function)(torch.randn(1, 2, 4, 10))

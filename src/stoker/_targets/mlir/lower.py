@@ -16,7 +16,7 @@ from stoker._targets.mlir.plan import Draw, Feed, Output, Plan
 from stoker._targets.mlir.primitives import Function, Value
 from stoker._targets.mlir.recorder import Recorder, depends_on_data, tensors_in
 from stoker._targets.sums import SUMS
-from stoker._torch import fakes
+from stoker._torch import fakes, resizing
 from stoker._torch.tensors import storage_number
 
 # Random operators whose result does not depend on the values of a tensor.
@@ -34,7 +34,12 @@ def lower(examples: symbolic.Examples, convolves: bool) -> tuple[Function, Calla
     if model.device_of(examples.graph) != "cpu":
         raise UnsupportedError("this target builds only for CPUs")
     lowering = _Lowering(Recorder(examples, convolves))
-    with examples.oblivious(), fakes.decomposing(examples.mode), torch.no_grad():
+    with (
+        examples.oblivious(),
+        fakes.decomposing(examples.mode),
+        resizing.kept_whole(),
+        torch.no_grad(),
+    ):
         return lowering.graph(examples.graph)
 
 
