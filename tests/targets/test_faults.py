@@ -431,6 +431,13 @@ def test_resizing():
     assert_same(lambda x: (resized(x), F.interpolate(x, None, 1.2, "area")), [x], [y], dynamic=True)
 
 
+def test_the_gradient_of_smoothed_resizing_at_any_size():
+    def smoothed(x):
+        return [F.interpolate(x, scale_factor=3, mode="bicubic", antialias=True)]
+
+    assert_same(with_gradient(smoothed), [torch.randn(2, 3, 4, 5)], dynamic=True)
+
+
 def test_polynomials():
     def polynomials(x):
         return torch.special.hermite_polynomial_h(x, 9), torch.special.laguerre_polynomial_l(x, 9)

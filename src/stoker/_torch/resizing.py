@@ -43,6 +43,8 @@ def kept_whole() -> Iterator[None]:
             use(packet.vec, dict.fromkeys(early, functools.partial(_sized, packet.default)))
             use(packet.default, {})
             use(getattr(torch.ops.aten, f"{name}_backward").default, {_Key.Meta: _gradient})
+        # torch cannot trace this gradient at symbolic sizes.
+        use(torch.ops.aten._upsample_bicubic2d_aa_backward.default, {_Key.Meta: _gradient})
         yield
 
 

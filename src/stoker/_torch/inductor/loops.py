@@ -40,11 +40,13 @@ def floored_modulus(print_stock: Method) -> Method:
     return print_modulus
 
 
-@patching(cpp_utils.CppPrinter, "_print_PowByNatural")
-def whole_powers(_: Method) -> Method:
+@patching(cpp_utils.CppPrinter, "_print_PowByNatural", "_print_Pow")
+def whole_powers(print_stock: Method) -> Method:
     """A power of two is shifted in 32 bits, and another base has no spelling."""
 
-    def print_power(printer: Any, expr: Any) -> str:
+    def print_power(printer: Any, expr: Any) -> Any:
+        if expr.is_Pow and (expr.exp.is_number or not expr.is_integer):
+            return print_stock(printer, expr)
         base, exponent = map(printer.doprint, expr.args)
         if expr.args[0] == 2:
             return f"(({exponent}) < 63 ? int64_t(1) << ({exponent}) : INT64_MAX)"
