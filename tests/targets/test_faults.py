@@ -433,9 +433,12 @@ def test_resizing():
 
 def test_the_gradient_of_smoothed_resizing_at_any_size():
     def smoothed(x):
-        return [F.interpolate(x, scale_factor=3, mode="bicubic", antialias=True)]
+        return F.interpolate(x, scale_factor=3, mode="bicubic", antialias=True)
 
-    assert_same(with_gradient(smoothed), [torch.randn(2, 3, 4, 5)], dynamic=True)
+    x = torch.randn(2, 3, 4, 5, requires_grad=True)
+    with only_native_calls():
+        actual = torch.autograd.grad(unchecked(smoothed, dynamic=True)(x).square().sum(), x)
+    torch.testing.assert_close(actual, torch.autograd.grad(smoothed(x).square().sum(), x))
 
 
 def test_polynomials():
