@@ -74,11 +74,9 @@ def _drawn(b: Builder, flavour: Flavour, features: Collection[str]) -> Program:
     used = {name for step in b.steps for name in _READ.findall(step.text)}
     # Tracing drops what nothing uses, along with its errors, so all of that is returned.
     outputs = [s.name for s in b.steps if s.name and (s.name not in used or b.chance(0.1))]
-    outputs += [
-        s.operands()[0]
-        for s in b.steps
-        if not s.name and s.text.startswith(("v", "torch._foreach"))
-    ]
+    outputs += [s.operands()[0] for s in b.steps if not s.name and s.text[0] == "v"]
+    lists = [s.text.partition("]")[0] for s in b.steps if s.text.startswith("torch._foreach")]
+    outputs += _READ.findall(" ".join(lists))
     outputs = [*dict.fromkeys(outputs or ["x0"])]
     if flavour.weights:
         # Outputs that share memory would switch off the passes for the whole build.
