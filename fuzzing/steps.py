@@ -99,6 +99,8 @@ def copied(b: Builder) -> str:
 def padded(b: Builder) -> str:
     x, mode = b.ranked(), b.word("constant constant constant reflect replicate circular")
     widths = [b.one_of(0, 0, 1, 2, -1, 15) for _ in range(2 * b.randint(1, min(x.rank, 3)))]
+    # A circle that is also cropped copies memory onto itself, which eager does not define.
+    widths = [max(width, 0) for width in widths] if mode == "circular" else widths
     return f"F.pad({x}, {widths}, {mode!r}, {b.scalar(x) if mode == 'constant' else None})"
 
 
