@@ -39,6 +39,8 @@ def inputs(length, keys, size):
     shows = torch.rand(2, 1, length, keys) > 0.3
     # A cache that is half empty, padding on the left, and a query that sees nothing.
     shows[..., keys // 2 + 3 :] = shows[1, ..., : keys // 3] = shows[0, 0, 0] = False
+    # Any byte but 0 is true.
+    shows.view(torch.uint8).mul_(torch.randint(1, 256, shows.shape, dtype=torch.uint8))
     adds = torch.randn(2, 6, length, keys).masked_fill(torch.rand(keys) > 0.8, -math.inf)
     q = torch.randn(2, 6, length, size)
     q[1, 4, 1, 2] = math.nan
@@ -62,3 +64,11 @@ def test_scores_that_something_else_uses_are_kept(server):
 
     assert_native_equals_eager(with_weights, [torch.randn(2, 2, 5, 8) for _ in "qkv"])
     assert "stoker::attend(" not in generated_code(server)[0]
+
+
+@torch.no_grad()
+def test_a_subnormal_weight_keeps_an_infinite_value(server):
+    q, k, v = torch.ones(1, 1, 3, 16), torch.zeros(1, 1, 20, 16), torch.randn(1, 1, 20, 16)
+    k[..., 1, :], v[..., 1, 0] = -6, math.inf
+    assert_native_equals_eager(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, [q, k, v])
+    assert "stoker::attend(" in generated_code(server)[0]

@@ -144,6 +144,41 @@ def test_writes_after_errors():
     assert not steps.any()
 
 
+def test_a_check_that_follows_a_scatter_meets_the_same_error_again():
+    def counted(counts, cache, at, table):
+        counts.index_put_((at,), torch.ones_like(at), accumulate=True)
+        cache.index_copy_(0, at, table[:1])
+        return 12 // (counts - 2), cache[counts]
+
+    args = [
+        torch.zeros(3, dtype=torch.long),
+        torch.zeros(3, 4),
+        torch.tensor([1]),
+        torch.ones(2, 4),
+    ]
+    compiled = assert_same(counted, args)
+    args[0][1] = 1
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        compiled(*args)
+
+
+def test_lists_of_tensors():
+    def spread(a, b, c, n):
+        torch._foreach_add_([a, b], [a.roll(1, 0), b.flip(1)], alpha=0.25)
+        torch._foreach_mul_([b, c, c], [c, b, a])
+        torch._foreach_addcmul_([a], [a.T.clone()], [b], [0.5])
+        return (
+            torch._foreach_div([n, a], 2),
+            torch._foreach_pow([a, c], [2, 3]),
+            torch._foreach_maximum([a, n], [b, -n]),
+            torch._foreach_lerp([a], [b], 0.3),
+            torch._foreach_norm([a, b], 1),
+            torch._foreach_max([n]),
+        )
+
+    assert_same(spread, [*(torch.randn(5, 5) / 2 for _ in range(3)), torch.arange(-4, 5)])
+
+
 def test_clamped_indices():
     assert_same(lambda x: F.pad(x.repeat(2, 2), (2, -1), "replicate"), [torch.randn(6, 7)])
 
@@ -263,6 +298,22 @@ def test_other_strides():
     assert_same(viewed, [torch.randn(2, 3, 4)])
 
 
+def test_the_uncompiled_graph_has_the_traced_strides():
+    def viewed(x):
+        turned = x.transpose(0, 1)
+        loss = F.binary_cross_entropy(turned, turned.contiguous(), reduction="none")
+        normed = F.batch_norm(turned, x[0, :, 0], x[0, :, 1])
+        results = loss, normed, F.logsigmoid(turned), turned.contiguous() // turned
+        return [(each.reshape(-1), each.transpose(0, 1).reshape(-1)) for each in results]
+
+    x = torch.rand(3, 3, 4)
+    uncompiled = torch.compile(viewed, backend="stoker", options={"policy": "offline"})
+    with pytest.warns(match="offline"):
+        torch.testing.assert_close(uncompiled(x), viewed(x))
+        stoker.wait()
+    assert_same(viewed, [x])
+
+
 def test_complex_numbers():
     assert_same(lambda z: (z.conj() * z + 1j, z.conj().imag + 1), [torch.randn(9) * (1 + 2j)])
 
@@ -272,6 +323,12 @@ def test_long_sums():
         return x.sum(0), x.mean(), F.huber_loss(x[:, 0] * 9, -x[:, 1], reduction="sum")
 
     assert_same(totals, [torch.full((4000, 3), 0.1)])
+
+
+def test_cancelling_infinities():
+    x = torch.ones(64, 64)
+    x[0], x[32] = INF, -INF
+    assert_same(lambda x: (x.nansum(), x.nansum(0), x.T.nansum(1)), [x])
 
 
 def test_variances():
@@ -312,6 +369,15 @@ def test_unread_elements():
     assert_same(with_gradient(sampled), [torch.full((3, 4), INF)])
 
 
+def test_infinite_gradients():
+    def normed(x, weight):
+        return with_gradient(lambda x: [F.layer_norm(x, [9], weight) * x[0].detach().exp()])(x)
+
+    x = torch.randn(6, 9)
+    x[0, 3] = 200
+    assert_same(normed, [x, torch.randn(9)])
+
+
 def test_small_arguments():
     assert_same(
         lambda x: (x.expm1() / x, x.atanh() / x, x.erf() / x, (x * 4e5).erf(), (x * 0) ** -0.5),
@@ -320,7 +386,59 @@ def test_small_arguments():
 
 
 def test_large_arguments():
-    assert_same(lambda x: x.asinh(), [torch.randn(40) * 1e30])
+    def grown(x, near):
+        scaled = x.addcmul(x, near * 1e7, value=1e-3), x // 1e-30
+        return (
+            x.asinh(),
+            x.abs().acosh(),
+            (x.double() ** 6).acosh(),
+            near.cosh(),
+            near.sinh(),
+            scaled,
+        )
+
+    def at_the_end(half, wide):
+        return half.round(decimals=2), half**0.5, wide.std(1)
+
+    assert_same(grown, [torch.randn(40) * 1e30, torch.linspace(88, 89.4, 40)])
+    assert_same(at_the_end, [torch.tensor([3e4, -INF]).half(), torch.ones(2, 2).double() * 1e308])
+
+
+def test_ranges():
+    def ranges(x):
+        n = x.shape[0]
+        return (
+            x[torch.linspace(0.1 * n, 0.9 * n, 8, dtype=torch.long)],
+            torch.linspace(-1, 1, 300, dtype=torch.bfloat16).float(),
+            torch.arange(0, 30, 0.1, dtype=torch.bfloat16).float(),
+            torch.arange(3, 99 * n, 3, dtype=torch.float16).float(),
+            torch.logspace(0.3, 2.1, 9, dtype=torch.int32),
+            torch.hann_window(50, dtype=torch.bfloat16),
+        )
+
+    assert_same(ranges, [torch.randn(37)], [torch.randn(52)], dynamic=True)
+
+
+def test_resizing():
+    modes = ("nearest", "nearest-exact", "bilinear", "bicubic")
+
+    def resized(x):
+        return [F.interpolate(x, scale_factor=s, mode=mode) for s in (1.2, 2) for mode in modes]
+
+    x, y = torch.randn(2, 2, 4, 10), torch.randn(2, 2, 3, 11)
+    x[0, 0, 1, 1] = INF
+    assert_same(with_gradient(resized), [x])
+    assert_same(lambda x: (resized(x), F.interpolate(x, None, 1.2, "area")), [x], [y], dynamic=True)
+
+
+def test_the_gradient_of_smoothed_resizing_at_any_size():
+    def smoothed(x):
+        return F.interpolate(x, scale_factor=3, mode="bicubic", antialias=True)
+
+    x = torch.randn(2, 3, 4, 5, requires_grad=True)
+    with only_native_calls():
+        actual = torch.autograd.grad(unchecked(smoothed, dynamic=True)(x).square().sum(), x)
+    torch.testing.assert_close(actual, torch.autograd.grad(smoothed(x).square().sum(), x))
 
 
 def test_polynomials():
@@ -354,6 +472,18 @@ def test_overflow():
     assert_same(wrapped, [torch.tensor([2**31 - 2]).int(), torch.tensor([-128], dtype=torch.int8)])
 
 
+def test_arithmetic_on_sizes():
+    def numbers(x):
+        n, one = x.shape[0], x[0].double()
+        whole = round(n, -1), round(n - 60, -1), (7 - n) // 3 // -2, 2**n, 3 ** (n % 9), 99 >> n
+        return [one * each for each in (*whole, round(n * 0.005, 2))]
+
+    calls = [[torch.ones(n)] for n in (20, 25, 35, 45)]
+    assert_same(numbers, *calls, dynamic=True)
+    assert stoker.stats().traces == 1
+    assert_same(lambda x: (x + len(x) % 2.5, x + len(x) // 0.1), *calls[:2], dynamic=True)
+
+
 def test_whole_zeros():
     assert_same(lambda x: x.to(torch.int16).float().reciprocal(), [torch.tensor(-0.3)])
 
@@ -383,6 +513,22 @@ def test_compared_bools():
         )
 
     assert_same(compared, [torch.randint(-3, 3, (70,), dtype=torch.int8), torch.rand(70) > 0.5])
+
+
+def test_bytes_of_bools():
+    def masked(x, mask, raw, at):
+        seen = raw.view(torch.bool)
+        return (
+            (~mask, mask.sum(), mask.float() + x, x.where(mask.T, 0), mask[at] ^ mask[0, 0]),
+            (mask.short(), mask == (x > 0), mask.cumsum(1), mask.view(torch.uint8) + 0),
+            (~seen, seen.int(), seen & mask, seen.view(torch.uint8) + 0),
+        )
+
+    raw = (torch.randint(256, (20, 20)) * (torch.rand(20, 20) > 0.4)).byte()
+    raw[0, 0] = 254
+    args = torch.randn(20, 20), raw.flip(1).view(torch.bool), raw, torch.tensor([3, 1])
+    with only_native_calls():
+        torch.testing.assert_close(unchecked(masked)(*args), masked(*args))
 
 
 def test_bad_indices():

@@ -2,8 +2,9 @@
 
 import torch
 
-from stoker._targets.inductor.faults import arithmetic, checks, reductions
+from stoker._targets.inductor.faults import arithmetic, checks, grids, lists, reductions
 from stoker._targets.inductor.faults.remedy import ANY, Fault, always
+from stoker._torch import numbers
 from stoker._torch.inductor import loops, writes
 
 aten = torch.ops.aten
@@ -42,8 +43,14 @@ FAULTS = (
     ),
     Fault(
         "writes_after_errors",
-        "A write to an input is moved ahead of a check that fails.",
+        "A write to an input is made before a check that fails.",
         patches=(writes.checking_before_writing,),
+    ),
+    Fault(
+        "lists_of_tensors",
+        "A `foreach` operator overwrites what it still has to read, and has no other remedy.",
+        eager={lists.OPERATORS: lists.has_no_spelling},
+        spelled={lists.OPERATORS: lists.one_by_one},
     ),
     # Indices and loops.
     Fault(
@@ -146,11 +153,18 @@ FAULTS = (
         patches=(loops.decomposing(reductions.TOTALS_IN_FLOAT64),),
     ),
     Fault(
+        "cancelling_infinities",
+        "Eager also leaves out the NaN that infinities of both signs make in a partial sum.",
+        eager={"nansum": always},
+    ),
+    Fault(
         "variances",
         "A variance is taken in float32, and is 0 and not NaN with no degree of freedom.",
         eager={
             "var std": lambda call: (
-                reductions.has_no_freedom(call) or reductions.is_one_number(call)
+                reductions.has_no_freedom(call)
+                or reductions.is_one_number(call)
+                or call["self"].dtype == torch.float64
             ),
             "var_mean std_mean": always,
         },
@@ -180,6 +194,11 @@ FAULTS = (
         spelled={"nll_loss_backward nll_loss2d_backward": reductions.gradient_at_labels},
     ),
     Fault(
+        "infinite_gradients",
+        "The gradient of a norm is grouped in another way, and is infinite where eager's is NaN.",
+        eager={"native_layer_norm_backward": lambda call: call["input"].is_cpu},
+    ),
+    Fault(
         "small_arguments",
         "These are spelled with `exp`, `log` or `pow`, which goes wrong at or near zero.",
         spelled={"pow.Tensor_Scalar": arithmetic.power, "erf": arithmetic.error_function},
@@ -190,8 +209,31 @@ FAULTS = (
     ),
     Fault(
         "large_arguments",
-        "The vector form of `asinh` overflows where eager's stays finite.",
-        patches=(loops.taking_asinh_one_by_one,),
+        "Vector code or a decomposition overflows where eager's kernel stays finite.",
+        eager={
+            "sinh cosh asinh acosh": always,
+            "round.decimals": lambda call: call["self"].dtype in arithmetic.NARROW_FLOATS,
+            "pow.Tensor_Scalar": arithmetic.is_root_of_halves,
+        },
+        spelled={"addcmul addcdiv": arithmetic.scaled_first},
+    ),
+    Fault(
+        "ranges",
+        "Eager rounds the ends, the step and each run of a range to its dtype.",
+        eager={
+            "arange": grids.is_rounded_range,
+            "linspace logspace range hann_window affine_grid_generator": always,
+        },
+    ),
+    Fault(
+        "resizing",
+        "Coordinates are rounded in another way, so other pixels are read.",
+        eager={
+            grids.NEAREST: grids.is_rounded_scale,
+            f"{grids.BLENDED} {grids.GRADIENTS}": always,
+            "_adaptive_avg_pool2d": grids.has_symbolic_size,
+        },
+        spelled={grids.NEAREST: grids.by_indexing},
     ),
     Fault(
         "polynomials",
@@ -218,6 +260,11 @@ FAULTS = (
         ),
     ),
     Fault(
+        "arithmetic_on_sizes",
+        "A symbolic size is rounded, divided or raised to a power in another way than by Python.",
+        patches=(*numbers.PATCHES, loops.whole_powers, loops.rounding_once),
+    ),
+    Fault(
         "whole_zeros",
         "GCC 12 turns a cast to an integer and back into a rounding, which keeps the sign of zero.",
         flags=("-ftrapping-math",),
@@ -240,6 +287,15 @@ FAULTS = (
             loops.comparing_masks_as_numbers,
             loops.with_one_mask_type,
             loops.unknown_for_bools,
+        ),
+    ),
+    Fault(
+        "bytes_of_bools",
+        "A bool whose byte is neither 0 nor 1 is true in eager, and anything in C++.",
+        patches=(
+            loops.loading_a_bool_as_a_byte,
+            loops.loading_bools_as_bytes,
+            loops.viewing_bools_in_memory,
         ),
     ),
     # Checks.
