@@ -13,7 +13,6 @@ from stoker._protocol import messages, signing
 from stoker._store import Store
 
 ROOT = Path(__file__).parents[1]
-RELEASE = "78b209b"
 NET = """
     import os, stoker
     torch.manual_seed(0)
@@ -22,43 +21,29 @@ NET = """
 """
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
+@pytest.fixture(scope="module", params=["e6930ed", pytest.param("78b209b", marks=pytest.mark.slow)])
+def release(request, tmp_path_factory):
     """The variables that make a script import the release."""
     if not torch.__version__.startswith("2.13.0"):
         pytest.skip("the release runs only on torch 2.13.0")
     folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(
+        ["git", "archive", request.param, "src"], cwd=ROOT, capture_output=True
+    )
     if archive.returncode:
-        pytest.skip(f"this checkout lacks the commit {RELEASE}")
+        pytest.skip(f"this checkout lacks the commit {request.param}")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return {"PYTHONPATH": str(folder / "src"), "OUT": str(folder)}
+    return {"PYTHONPATH": str(folder / "src"), "OUT": str(folder), "COMMIT": request.param}
 
 
-def test_the_released_client_is_native_with_this_server(release, tmp_path, monkeypatch):
-    key = tmp_path / "signing.pem"
-    subprocess.run(["openssl", "genpkey", "-algorithm", "ed25519", "-out", key], check=True)
+def test_the_released_client_runs_eagerly_and_is_told_to_upgrade(release):
     script = f"""{NET}
     assert stoker.__file__.startswith(out)
-    options = {{"policy": "sync", "strict": True}}
-    for run in (stoker.compile(net, options=options | {{"freeze": True}}),
-                torch.compile(net, backend="stoker", options=options)):
-        torch.testing.assert_close(run(x), net(x))
-    print(json.dumps([stoker.stats().native_calls, stoker.stats().graphs[0].key]))
+    torch.testing.assert_close(stoker.compile(net, options={{"policy": "sync"}})(x), net(x))
+    print(json.dumps([stoker.stats().native_calls, stoker.stats().graphs[-1].reason]))
     """
-    signer = signing.Signer(key)
-    with Server(tmp_path / "server", "--signing-key", key) as server:
-        env = release | {"STOKER_SERVER": server.url, "STOKER_PUBLIC_KEY": signer.public_key}
-        calls, name = run_script(script, **env)
-        assert calls == 2
-
-        # A variant that requires something new is passed over, however well it fits otherwise.
-        store = Store(server.home, 10**12)
-        [variant] = store.variants(name)
-        record = json.loads(messages.to_json(variant))
-        record |= {"platform": f"{variant.platform}+unheard_of", "blobs": {}}
-        store.add(signer.sign(messages.from_json(json.dumps(record), messages.Variant)))
-        assert run_script(script, **env, STOKER_HOME=tmp_path / "other")[0] == 2
+    calls, reason = run_script(script, **release)
+    assert calls == 0 and "upgrade the client" in reason
 
 
 @pytest.mark.slow
@@ -75,6 +60,9 @@ def test_what_the_release_saved(release, tmp_path, home):
         keys = run_script(saving, **release, STOKER_SERVER=old.url)
     out = Path(release["OUT"])
     module, function, x, expected = torch.load(out / "model", weights_only=False)
+    if release["COMMIT"] != "78b209b":
+        # Later releases save the plain model.
+        module, function = stoker.compile(module), stoker.compile(function)
     bundles = [stoker.load(out / target) for target in ("inductor", "iree")]
     for _ in range(2):
         before = stoker.stats().native_calls

@@ -341,3 +341,14 @@ def test_an_encoder_drops_padding_where_eager_does(compile):
         padding = torch.tensor(rows).bool()
         with only_native_calls():
             torch.testing.assert_close(run(x, None, padding), model(x, None, padding))
+
+
+def test_a_foreach_lerp_towards_its_own_list():
+    def chain(rows):
+        torch._foreach_lerp_(rows[1:], rows[:-1], 0.25)
+        return torch.stack(rows) * 2
+
+    run = stoker.compile(chain, options={"policy": "sync", "verify": False})
+    found = [f([torch.full((4,), 2.0**at) for at in range(3)]) for f in (run, chain)]
+    torch.testing.assert_close(*found)
+    assert "_foreach_lerp_" in repr(stoker.stats())

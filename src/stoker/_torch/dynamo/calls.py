@@ -28,6 +28,8 @@ from stoker._torch.recurrent import tracing as recurrent
 
 # Among the globals of Dynamo's bytecode: its module of helpers, and how the graph's name starts.
 HELPERS, GRAPH = utils, "__compiled_fn"
+# The last is raised by an operator that fake tensors cannot follow.
+_BREAKS = (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError, exc.TorchRuntimeError)
 _CONFIG = {
     # This would make the bytecode import Dynamo.
     "record_runtime_overhead": False,
@@ -114,7 +116,7 @@ def _compile(function: Any, arguments: dict[str, Any], backend: Callable[..., An
         )
     except exc.BackendCompilerFailed as error:
         raise error.inner_exception from None
-    except (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError) as error:
+    except _BREAKS as error:
         stack = getattr(error, "real_stack", None) or ()
         reason = breaks.explained(str(error), stack)
         raise GraphBreakError(reason, {frame.filename for frame in stack}) from None

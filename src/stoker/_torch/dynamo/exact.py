@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from unittest import mock
 
 import torch
-from torch._dynamo import exc, utils, variables
+from torch._dynamo import exc, polyfills, utils, variables
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
@@ -26,7 +26,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import base, builder, functions
 from torch.autograd import forward_ad
 
-from stoker._torch import modes
+from stoker._torch import modes, tensors
 from stoker._torch.dynamo import breaks, encoders, handlers
 from stoker._torch.guards import conditions, identity, lookups
 from stoker._torch.patches import Patch, applied
@@ -135,11 +135,19 @@ def _rebuild(stock: Any, writer: Any, value: Any, *args: Any, **kwargs: Any) -> 
 
 def _inline(stock: Any, frame: Any, function: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
     code = function.get_code()
+    if code is polyfills.foreach_lerp_inplace.__code__:
+        written, ends = ({*map(_storage, each.unpack_var_sequence(frame))} for each in args[:2])
+        if written & ends:
+            _refuse("a `_foreach_lerp_` towards tensors that it writes to")
     if code is encoders.STOCK.__code__ and frame.f_code is not encoders.forward.__code__:
         # So that a saved trace guards against this method being patched.
         frame.output.tracing_context.traced_code.append(code)
         function = variables.UserFunctionVariable(encoders.forward)  # type: ignore[arg-type]
     return stock(frame, function, args, *rest, **kwargs)
+
+
+def _storage(variable: Any) -> int:
+    return tensors.storage_number(variable.as_proxy().node.meta["example_value"])
 
 
 def _apply(stock: Any, *args: Any) -> Any:
