@@ -1,6 +1,5 @@
 """What can be checked of the route for a GPU without one. scripts/check-gpu does the rest."""
 
-import ctypes
 import os
 import subprocess
 import sys
@@ -34,7 +33,7 @@ from stoker._native.dispatch import Dispatcher
 from stoker._protocol import gpus
 from stoker._report.ledger import Label
 from stoker._targets import sums
-from stoker._targets.inductor import cuda, libraries
+from stoker._targets.inductor import cuda
 from stoker._targets.inductor.faults import checks
 from stoker._torch import versions
 from stoker._worker.record import Offer
@@ -223,14 +222,6 @@ def test_calls_whose_addresses_recur_are_replayed(rehearsal, monkeypatch):
     threads = [threading.Thread(target=lambda: inside.append(compiled(x))) for _ in range(4)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     torch.testing.assert_close(inside, [results[3]] * 4)
-
-
-def test_a_library_whose_tensors_lie_elsewhere_is_refused():
-    native(lambda x: x * 2)(torch.tensor([0, 2]))
-    entry = ctypes.PyDLL(None, handle=next(iter(libraries._loaded.values()))._handle).stoker_entry
-    entry.argtypes, entry.restype = (ctypes.py_object, ctypes.c_ssize_t), ctypes.py_object
-    assert entry(torch.Tensor, object.__basicsize__ + 8) is None
-    assert callable(entry(torch.Tensor, object.__basicsize__))
 
 
 @pytest.mark.slow

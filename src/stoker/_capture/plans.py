@@ -11,13 +11,13 @@ from stoker._native.gradients import Plan
 from stoker._native.rerun import Recipe
 from stoker._torch import aot, autograd, symbols
 
-_LAZY_VIEWS = (torch.ops.aten._conj.default, torch.ops.aten._neg_view.default)
+_LAZY_VIEWS = ("aten._conj.default", "aten._neg_view.default")
 
 
 def check(forward: fx.GraphModule, inputs: Sequence[Any], facts: aot.Facts) -> None:
     """Raises UnsupportedError if only AOTAutograd's own wrapper can run the graph."""
     views = set(facts.views.values())
-    lazy_bits = any(node.target in _LAZY_VIEWS for node in forward.graph.nodes)
+    lazy_bits = any(str(node.target) in _LAZY_VIEWS for node in forward.graph.nodes)
     _refuse(
         (aot.is_mistraced(forward), aot.MISTRACED.removeprefix("it ")),
         (facts.has_effects, "has operators with side effects"),

@@ -83,7 +83,7 @@ class Meter:
             row.error, self.has_measured = max(error, row.error or 0), True
             return True
         reason = (
-            f"its error in {row.precision} was {error:.3g}, and the tolerance is"
+            f"its error in {settings.rounding} was {error:.3g}, and the tolerance is"
             f" {settings.tolerance:g}"
         )
         if self.variants.close() and (step_up := self._step_up()):
