@@ -19,7 +19,6 @@ import stoker
 from benchmarks import models, peers
 from benchmarks.probes import clock, interleaved, main, until_native
 from stoker._protocol import platform
-from stoker._supply import resolver
 from stoker._targets.inductor import kernels
 
 OURS = ("freeze", "bfloat16", "int8")
@@ -188,6 +187,8 @@ def accuracy(name: str) -> dict[str, dict[str, float]]:
 @torch.no_grad()
 def weights(name: str) -> dict[str, float]:
     """The bytes that each precision prepares, over those that `freeze` does."""
+    from stoker._supply import resolver
+
     workload, sizes = models.load(name), {}
     for each in OURS:
         call = _ready(workload, each)

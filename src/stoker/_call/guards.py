@@ -1,7 +1,6 @@
 """A trace's guards, as one process runs them. Every one is checked at every call."""
 
 import marshal
-import weakref
 from typing import Any
 
 from stoker._log import log
@@ -16,15 +15,18 @@ class Guards:
         self.identities = conditions.Identities(record.fingerprints)
         namespace = conditions.namespace(scope, record.constants, self.identities)
         exec(marshal.loads(record.guards), namespace)
-        self._failure, self._assumed = namespace["failure"], namespace["assumed"]
-        # The functions and their globals are a cycle, which would keep a dropped model in memory.
-        weakref.finalize(self, namespace.clear).atexit = False
+        # Taken out, since a cycle would keep a dropped model until the next full collection.
+        self._holds, self._failure, self._assumed = map(
+            namespace.pop, ("holds", "failure", "assumed")
+        )
         # The reads that the assumptions were last worked out from, and whether they held.
         self._latest: tuple[Pins, bool] | None = None
 
     def hold(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         try:
-            if self._failure(function, args, kwargs):
+            # Only the lines in their order can tell which object a fingerprint stands for.
+            call = function, args, kwargs
+            if not (self._latest and self._holds(*call)) and self._failure(*call):
                 return False
             if (latest := self._latest) is None or not latest[0].hold():
                 values = self._assumed(*conditions.pinning(pins := Pins()))

@@ -57,29 +57,39 @@ class _Method:
 
     def __init__(self, kind: type, name: str) -> None:
         self.name, self.first = name, inspect.getattr_static(kind, name)
+        self._latest: Any = None
 
     def __get__(self, wrapper: Any, owner: Any = None) -> Any:
         if wrapper is None:
             return getattr(owner._stoker_kind, self.name)
+        model = _model(wrapper)
         if _is_dynamo_compiling():
-            return getattr(_model(wrapper), self.name)
-        found = inspect.getattr_static(type(_model(wrapper)), self.name)
+            return getattr(model, self.name)
+        found = next(
+            (vars(k)[self.name] for k in type(model).__mro__ if self.name in vars(k)), None
+        )
         if type(found) is not types.FunctionType:
-            return getattr(_model(wrapper), self.name)
-        bare = _compiled_forward(wrapper) if self.name == "forward" else None
-
-        @functools.wraps(found)
-        def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if bare is not None:
-                return bare(*args, **kwargs)
-            if _is_dynamo_compiling() or isinstance(
-                router := self._stoker_call._stoker_router, Eager
-            ):
-                return found(self, *args, **kwargs)
-            router.note_use()
-            return router.descent.run(found, (self, *args), kwargs)
-
+            return getattr(model, self.name)
+        if self.name == "forward":
+            return types.MethodType(_to_forward(found, _compiled_forward(wrapper)), wrapper)
+        if (run := self._latest) is None or run.__wrapped__ is not found:
+            run = self._latest = _descending(found)
         return types.MethodType(run, wrapper)
+
+
+def _to_forward(function: Any, compiled: Compiled) -> Any:
+    return functools.wraps(function)(lambda _, /, *args, **kwargs: compiled(*args, **kwargs))
+
+
+def _descending(method: Any) -> Any:
+    @functools.wraps(method)
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_dynamo_compiling() or isinstance(router := self._stoker_call._stoker_router, Eager):
+            return method(self, *args, **kwargs)
+        router.note_use()
+        return router.descent.run(method, (self, *args), kwargs)
+
+    return run
 
 
 def _public_methods(kind: type) -> list[str]:

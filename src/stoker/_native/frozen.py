@@ -153,8 +153,7 @@ class Frozen:
             tensors.append(tensor)
         forget = partial(_forget, weakref.ref(self), name)
         watchers = [weakref.ref(weight.untyped_storage(), forget) for weight in weights.values()]
-        stamp = Stamp([*sums.values()], [*weights.values()])
-        self._prepared[name] = _Prepared(stamp, tensors, watchers)
+        self._prepared[name] = _Prepared(Stamp([*sums.values()]), tensors, watchers)
         pages.give_back()
 
 

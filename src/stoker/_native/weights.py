@@ -13,9 +13,11 @@ from stoker._torch import tensors
 
 # The bytes of one weight's mark, as marks.cpp writes it.
 _MARK = 24
-# The sweep reads every weight once in this many seconds. Where that would be felt, it reads this
-# many bytes for each second that calls take, and a piece more for each call.
-_SWEEP_SECONDS, _SWEEP_RATE, _PIECE = 1.0, 350e6, 1 << 18
+# A sweep reads its weights once in this many seconds. Where that would be felt, it reads so many
+# bytes for each second that calls take: more of those whose memory torch shares with others.
+_SWEEP_SECONDS, _EXPOSED_RATE, _OTHER_RATE = 1.0, 350e6, 70e6
+# It may read this much at any call.
+_PIECE = 1 << 18
 
 
 def checksum(weight: torch.Tensor) -> int:
@@ -35,37 +37,53 @@ class Stamp:
     torch. Other writes leave no mark, so the calls also go round all checksums, a piece at a time.
     """
 
-    def __init__(self, checksums: list[int], weights: Sequence[torch.Tensor]) -> None:
-        self.checksums, self._sizes = checksums, [span(w) * w.itemsize for w in weights]
-        self._total = sum(self._sizes)
+    def __init__(self, checksums: list[int]) -> None:
+        self.checksums = checksums
         # The marks at which the checksums were last right.
         self.marks = b""
-        # The sweep's weight, how far it has come in that, and the checksum so far.
-        self._swept = 0, 0, 0
-        self._due, self._then = 0.0, time.perf_counter()
+        self._sweeps: dict[tuple[int, ...], _Sweep] = {}
 
     def holds(self, weights: Sequence[torch.Tensor], marks: bytes) -> bool:
         for place, (weight, expected) in enumerate(zip(weights, self.checksums)):
             part = slice(place * _MARK, (place + 1) * _MARK)
             if marks[part] != self.marks[part] and checksum(weight) != expected:
                 return False
-        self.marks = marks
+        # Taking a view changes a mark, so this is where one shows.
+        exposed, sweeps = [*map(tensors.is_exposed, weights)], {}
+        for wanted, rate in ((True, _EXPOSED_RATE), (False, _OTHER_RATE)):
+            if places := tuple(at for at, found in enumerate(exposed) if found == wanted):
+                sweeps[places] = self._sweeps.get(places) or _Sweep(places, weights)
+                sweeps[places].rate = rate
+        self._sweeps, self.marks = sweeps, marks
         return True
 
     def sweep(self, weights: Sequence[torch.Tensor], began: float) -> bool:
         """After a call that `began` then. False if a weight has changed."""
+        return all(each.go_on(weights, self.checksums, began) for each in self._sweeps.values())
+
+
+class _Sweep:
+    rate = _OTHER_RATE
+
+    def __init__(self, places: Sequence[int], weights: Sequence[torch.Tensor]) -> None:
+        self._sizes = [(at, span(weights[at]) * weights[at].itemsize) for at in places]
+        self._total = sum(size for _, size in self._sizes)
+        # Which weight it is at, how far it has come in that, and the checksum so far.
+        self._at = 0, 0, 0
+        self._due, self._then = 0.0, time.perf_counter()
+
+    def go_on(self, weights: Sequence[torch.Tensor], checksums: list[int], began: float) -> bool:
         now = time.perf_counter()
         wanted = self._total * min((now - self._then) / _SWEEP_SECONDS, 1)
-        self._due += min(wanted, _SWEEP_RATE * (now - began) + _PIECE)
-        self._then = now
+        self._due, self._then = self._due + min(wanted, self.rate * (now - began) + _PIECE), now
         while self._due > 0:
-            place, start, found = self._swept
-            stop = min(start + max(int(self._due) & -64, _PIECE), self._sizes[place])
+            turn, start, found = self._at
+            place, size = self._sizes[turn % len(self._sizes)]
+            stop = min(start + max(int(self._due) & -64, _PIECE), size)
             found = (found + Storages.checksum(weights[place], start, stop)) % 2**64
             self._due -= stop - start or 1
-            is_whole = stop == self._sizes[place]
-            self._swept = ((place + 1) % len(weights), 0, 0) if is_whole else (place, stop, found)
-            if is_whole and found != self.checksums[place] != checksum(weights[place]):
+            self._at = (turn + 1, 0, 0) if stop == size else (turn, stop, found)
+            if stop == size and found != checksums[place] != checksum(weights[place]):
                 return False
         return True
 

@@ -20,6 +20,11 @@ def has_storage(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and _C._has_storage(value)
 
 
+def is_exposed(tensor: torch.Tensor) -> bool:
+    """Whether its memory came from outside torch, is shared, or was lent to numpy."""
+    return not tensor.untyped_storage().resizable()
+
+
 def viewer(tensor: torch.Tensor) -> Callable[[Any], torch.Tensor]:
     """What makes a tensor like this one, over any storage that is large enough."""
     dtype, layout = tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 import re
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -55,31 +56,37 @@ def assume_unpatched(module: fx.GraphModule, reads: Reads) -> None:
     """The graph names torch's functions and methods, and AOTAutograd runs whatever has those names
     by then, as it does for all that they call."""
     operators = {name for name in dir(torch.Tensor) if re.fullmatch("__[a-z]+__", name)}
-    names: set[str] = set()
+    everywhere = range(len(conditions.TORCH_NAMESPACES))
+    wanted: set[tuple[int, str]] = set()
+
+    def follow(function: Any) -> None:
+        if code := getattr(function, "__code__", None):
+            wanted.update(itertools.product(everywhere, code.co_names))
+            wanted.update((0, name) for name in operators)
+
     for part in module.modules():
         for node in part.graph.nodes:  # type: ignore[union-attr]
             if node.op == "call_method":
-                names.add(node.target)
+                wanted.add((0, node.target))
             elif node.op == "call_function":
-                names.add(name := getattr(node.target, "__name__", ""))
-                names.update(
-                    f"__{side}{name.strip('_').removeprefix(cut)}__" for side, cut in _SIDES
-                )
-                if code := getattr(node.target, "__code__", None):
-                    names.update(code.co_names, operators)
-    found: dict[tuple[int, str], Any] = {}
-    while names:
-        name = names.pop()
-        for place, owner in enumerate(conditions.TORCH_NAMESPACES):
-            value = (
-                conditions.member(owner, name) if owner is torch.Tensor else vars(owner).get(name)
-            )
-            if callable(value) and not isinstance(value, type) and (place, name) not in found:
-                found[place, name] = value
-                if not identity.is_fixed(value):
-                    reads.keep_local(f"{owner.__name__}.{name} is patched with code of your own")
-                elif isinstance(value, types.FunctionType) and not _is_python_only(name):
-                    names.update(value.__code__.co_names, operators.difference(n for _, n in found))
+                name = getattr(node.target, "__name__", "")
+                stem = name.strip("_")
+                wanted.update((0, f"__{side}{stem.removeprefix(cut)}__") for side, cut in _SIDES)
+                if getattr(node.target, "__module__", "") != "_operator":
+                    wanted.update(itertools.product(everywhere, [name]))
+                    follow(node.target)
+    seen: set[tuple[int, str]] = set()
+    found = []
+    while wanted := wanted - seen:
+        seen.add(read := wanted.pop())
+        owner, name = conditions.TORCH_NAMESPACES[read[0]], read[1]
+        value = conditions.member(owner, name) if owner is torch.Tensor else vars(owner).get(name)
+        if callable(value) and not isinstance(value, type):
+            found.append(read)
+            if not identity.is_fixed(value):
+                reads.keep_local(f"{owner.__name__}.{name} is patched with code of your own")
+            elif not _is_python_only(name):
+                follow(value)
     reads.assume("torch_members({})", tuple(sorted(found)), what="torch's own functions")
 
 

@@ -4,8 +4,10 @@ import collections
 import contextlib
 import functools
 import gc
+import itertools
 import json
 import math
+import operator
 import os
 import sys
 import types
@@ -222,7 +224,7 @@ def precisions() -> tuple[str, ...]:
     """Those of the switches that Dynamo does not guard, read quickly."""
     read = _C._get_fp32_precision_getter
     found = read("mkldnn", "matmul"), read("mkldnn", "conv"), read("mkldnn", "rnn")
-    return *found, _C._get_deterministic_fill_uninitialized_memory()
+    return *found, str(_C._get_deterministic_fill_uninitialized_memory())
 
 
 def namespace(
@@ -239,6 +241,8 @@ def namespace(
 
 
 NAMESPACE: dict[str, Any] = {
+    **{name: getattr(operator, name) for name in ("getitem", "contains", "is_")},
+    "repeat": itertools.repeat,
     "modules": sys.modules,
     "environ": os.environ,
     "fingerprint": fingerprint,

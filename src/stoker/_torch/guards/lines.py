@@ -1,93 +1,112 @@
 """The lines of a trace's guards, and the functions that are made of them."""
 
-import collections
-import contextlib
 import re
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from stoker._torch.guards.causes import Subject
 from stoker._torch.guards.conditions import PINNING
 
+_CALL = "function, args, kwargs"
 _LOCALS = "L = {'function': function, 'args': args, 'kwargs': kwargs}"
-# A variable is named after its line. Users' text, in quotes, is matched so that it is left alone.
-_NAMES = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|(?<![\w.])v(\d+)\b""")
-_LEAST_SHARED = 8
+# What differs between the lines of two layers: variables, which are named after their lines, and a
+# number at the end. Users' text, in quotes, is matched so that it is left alone.
+_TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_OPERANDS = re.compile(_TEXT + r"|((?<![\w.])v\d+\b|(?<=\[)\d+(?=]$)|(?<=== )\d+$)")
+# The most common lines, and each as a loop in C over the column `{0}`.
+_LOOPS = {
+    r"a0\[('\w+')\]": "[*map(getitem, {0}, repeat({1}))]",
+    r"a0\.__dict__": "[*map(getattr, {0}, repeat('__dict__'))]",
+    r"not a0\[('\w+')\]": "not any(map(getitem, {0}, repeat({1})))",
+    r"('\w+') not in a0": "not any(map(contains, {0}, repeat({1})))",
+    r"type\(a0\) is (K\[\d+\]) or .*": "all(map(is_, map(type, {0}), repeat({1})))",
+}
+_LEAST_ALIKE = 3
 
 
 class Lines:
     def __init__(self) -> None:
         self.all: list[str] = []
         self.subjects: dict[int, Subject] = {}
+        # Of each line that is a condition, the values that it is about.
+        self._shown: dict[int, str] = {}
         self._conditions: set[str] = set()
-        # Where the lines about one value and its parts end, by where they start.
-        self._ends: dict[int, int] = {}
 
     def require(self, condition: str, about: Subject | None = None, *variables: str) -> None:
-        """If it fails, its function gives a list: the line's number, and then the variables."""
         if condition not in self._conditions:
             self._conditions.add(condition)
             self.subjects[len(self.all)] = about or ("condition", condition, None)
-            self.all.append(f"if not ({condition}): return [first + @, {_listed(variables)}]")
+            self._shown[len(self.all)] = _listed(variables)
+            self.all.append(condition)
 
     def assign(self, expression: str) -> str:
-        self.all.append(f"v{len(self.all)} = {expression}")
+        self.all.append(expression)
         return f"v{len(self.all) - 1}"
 
-    @contextlib.contextmanager
-    def about_one_value(self) -> Iterator[None]:
-        start = len(self.all)
-        yield
-        if len(self.all) - start >= _LEAST_SHARED:
-            self._ends[start] = len(self.all)
-
     def code(self, assumed: list[str]) -> types.CodeType:
-        """`failure` gives None if every line holds. `assumed` gives the values that are pinned.
+        """`failure` gives the number and values of the first line that fails, or None. `holds`
+        checks the same lines more quickly. `assumed` gives the values that are pinned."""
+        in_order = (
+            f"if not ({line}): return [{at}, {self._shown[at]}]"
+            if at in self._shown
+            else f"v{at} = {line}"
+            for at, line in enumerate(self.all)
+        )
+        functions = {
+            f"failure({_CALL})": [_LOCALS, *in_order],
+            f"holds({_CALL})": [_LOCALS, *self._by_columns(), "return True"],
+            f"assumed({_listed(PINNING)})": [f"return ({_listed(assumed)})"],
+        }
+        source = "".join(
+            f"def {head}:\n" + "".join(f"    {line}\n" for line in body)
+            for head, body in functions.items()
+        )
+        return compile(source, "<stoker guards>", "exec")
 
-        Layers that are guarded alike share one function, which then stays in the CPU's cache.
-        """
-        last_uses = {int(n): at for at, line in enumerate(self.all) for n in _numbers(line)}
-        parts = {start: self._part(start, end, last_uses) for start, end in self._ends.items()}
-        counts = collections.Counter(text for text, *_ in parts.values())
-        names: dict[str, str] = {}
-        body, at = ["first = 0", _LOCALS], 0
-        while at < len(self.all):
-            text, taken, given = parts.get(at, ("", "", ""))
-            if counts[text] < 2:
-                body.append(_numbered(self.all[at], at))
-                at += 1
+    def _by_columns(self) -> Iterable[str]:
+        """The same line of every layer in one loop. A call has just pushed the model's objects out
+        of the CPU's cache, and such a loop waits for several of them at once."""
+        groups: dict[tuple[object, ...], dict[int, list[str]]] = {}
+        homes: dict[str, object] = {}
+        for at, line in enumerate(self.all):
+            operands = [*filter(None, _OPERANDS.findall(line))]
+            names = (f"a{place}" for place in range(len(operands)))
+            form = _OPERANDS.sub(
+                lambda found, names=names: next(names) if found[1] else found[0], line
+            )  # type: ignore[misc]
+            group = groups.setdefault((form, at in self._shown, *map(homes.get, operands)), {})
+            group[at], homes[f"v{at}"] = operands, id(group)
+        # How each variable is spelled here, and which variables each column has.
+        spelled: dict[str, str] = {}
+        columns: dict[tuple[str, ...], str] = {}
+        for (form, is_condition, *_), group in groups.items():  # type: ignore[assignment]
+            if len(group) < _LEAST_ALIKE:
+                for at in group:
+                    line = _OPERANDS.sub(
+                        lambda found: spelled.get(found[1], found[0]), self.all[at]
+                    )
+                    yield f"if not ({line}): return False" if is_condition else f"v{at} = {line}"
                 continue
-            body.append(f"found = {names.setdefault(text, f'part{len(names)}')}({at}, {taken})")
-            body += ["if type(found) is list: return found", f"[{given}] = found"]
-            at = self._ends[at]
-        source = [f"def {name}{text}" for text, name in names.items()]
-        source.append("def failure" + _function("function, args, kwargs", body))
-        source.append("def assumed" + _function(_listed(PINNING), [f"return ({_listed(assumed)})"]))
-        return compile("".join(source), "<stoker guards>", "exec")
-
-    def _part(self, start: int, end: int, last_uses: dict[int, int]) -> tuple[str, str, str]:
-        """These lines as a function, and the variables that it takes and gives."""
-        lines = self.all[start:end]
-        used = dict.fromkeys(int(number) for line in lines for number in _numbers(line))
-        new = {str(number): f"w{place}" for place, number in enumerate(used)}
-        taken = _listed(f"v{n}" for n in used if n < start)
-        given = _listed(f"v{n}" for n in used if n >= start and last_uses[n] >= end)
-        body = [*map(_numbered, lines, range(len(lines))), f"return ({given})"]
-        text = _function(f"first, {taken}", body)
-        return _NAMES.sub(lambda found: new.get(found[1], found[0]), text), taken, given
+            given = [
+                columns.get(column) or f"({_listed(spelled.get(name, name) for name in column)})"
+                for column in zip(*group.values())
+            ]
+            loop = _loop(form, given, bool(is_condition), len(group))
+            if is_condition:
+                yield f"if not ({loop}): return False"
+            else:
+                name = columns[tuple(f"v{at}" for at in group)] = f"c{min(group)}"
+                spelled |= {f"v{at}": f"{name}[{place}]" for place, at in enumerate(group)}
+                yield f"{name} = {loop}"
 
 
-def _numbers(line: str) -> Iterator[str]:
-    return filter(None, _NAMES.findall(line))
-
-
-def _numbered(line: str, number: int) -> str:
-    head, mark, tail = line.rpartition("return [first + @")
-    return f"{head}return [first + {number}{tail}" if mark and line.startswith("if") else line
-
-
-def _function(parameters: str, body: list[str]) -> str:
-    return f"({parameters}):\n" + "".join(f"    {line}\n" for line in body)
+def _loop(form: str, columns: list[str], is_condition: bool, count: int) -> str:
+    for pattern, loop in _LOOPS.items():
+        if (found := re.fullmatch(pattern, form)) and is_condition != loop.startswith("["):
+            return loop.format(columns[0], *found.groups())
+    names = _listed(f"a{place}" for place in range(len(columns)))
+    values = f"[{form} for {names}_ in zip({_listed(columns)}range({count}))]"
+    return f"all({values})" if is_condition else values
 
 
 def _listed(items: Iterable[str]) -> str:

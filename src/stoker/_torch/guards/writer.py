@@ -80,6 +80,7 @@ _CHECKS = {
 }
 _ABOUT_MODES = ("text", "a mode of torch's, or a hook for saved tensors, differs", None)
 _ABOUT_ALIASES = ("text", "one tensor came in two places that had a tensor each", None)
+_IS_EMPTY = ("add_dict_length_check_guard", 0)
 _LOCALS = ("args", "kwargs", "function")
 
 
@@ -133,6 +134,8 @@ class Writer:
         """The condition that the expression still gives the like of this value."""
         if value is None or type(value) is bool:
             return f"({expression}) is {value}"
+        if type(value) is tuple and all(type(item) is str for item in value):
+            return f"({expression}) == {value!r}"
         if identity.is_literal(value):
             return f"exactly({expression}, {self.constant(value)})"
         return f"{self.constant(conditions.Unchanged(identity.fingerprint(value)))}({expression})"
@@ -167,11 +170,12 @@ class Writer:
             # A hook that takes keywords is among the module's hooks too, which are guarded.
             return
         access = self._access(value, parent)
+        if "_hooks" in access and [(n, a[0]) for n, a in value.leaves] == [_IS_EMPTY]:
+            # Four in ten of a model's guards are these, so they get the quickest form.
+            about = ("value", str(value.arguments.get("source")), causes.brief(example))
+            self.lines.require(f"not {access}", about, access)
+            return
         value.variable = access if access in (*_LOCALS, "G") else self.lines.assign(access)
-        with self.lines.about_one_value() if value.variable[0] == "v" else contextlib.nullcontext():
-            self._check(value, parent, example)
-
-    def _check(self, value: Value, parent: Value, example: Any) -> None:
         if value.arguments["guard_manager_enum"].name == "DICT_GUARD_MANAGER":
             self._same(f"type({value.variable})", type(example), value)
             if not self._by_key(value):
