@@ -26,8 +26,11 @@ from typing import Any
 
 from stoker._background import confinement
 
-# Against a busy thread of the user's, this gets a third of a core.
-NICENESS = 3
+# Against a busy thread of the user's, this gets a quarter of a core. With more, Linux may put two
+# of OpenMP's threads on one core, where each barrier takes milliseconds.
+NICENESS = 5
+# A tracer is a single thread, and all else waits for it.
+_TRACERS_NICENESS = 3
 # For `waitpid`, so that it sees such a child.
 ANY_KIND = 0x40000000
 _SHARES_MEMORY, _SUSPENDS_CALLER = 0x100, 0x4000
@@ -45,9 +48,10 @@ niceness, given, environment, command = json.loads(sys.argv[1])
 if os.fork() == 0:
     os.setsid()
     niceness = os.nice(max(niceness - os.nice(0), 0))
-    # Linux may share the CPU out among sessions first, each by a priority of its own.
+    # Linux may share the CPU out among sessions first, each by a priority of its own. The
+    # user's is split among their cores, so this one is halved.
     with contextlib.suppress(OSError), open("/proc/self/autogroup", "w") as session:
-        session.write(str(niceness))
+        session.write(str(min(niceness + 3, 19)))
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor, source in enumerate([os.dup(null if fd is None else fd) for fd in given]):
         os.dup2(source, descriptor)
@@ -84,7 +88,7 @@ def confined_copy(channel: int, limits: Mapping[int, int]) -> int:
     ]
     failures = filter(None, map(operator.call, confine))
     in_child: list[Callable[[], Any]] = [
-        step("nice", max(NICENESS - os.nice(0), 0)),
+        step("nice", max(_TRACERS_NICENESS - os.nice(0), 0)),
         *(step("mprotect", *stretch, mmap.PROT_READ) for *stretch, _ in shared),
         *(step("setrlimit", kind, struct.pack("LL", most, most)) for kind, most in limits.items()),
         partial(list, map(os._exit, itertools.compress([UNCONFINED], failures))),

@@ -22,7 +22,7 @@ COMPUTE = "compute"
 # Only an import that needs a module which the forking thread is importing takes this long.
 _FORK_SECONDS = 30
 # Background threads work this long at a time, and then pause some times as long, up to a limit.
-_STINT, _PAUSE_FACTOR, _LONGEST_PAUSE = 0.001, 5, 0.05
+_STINT, _PAUSE_FACTOR, _LONGEST_PAUSE = 0.001, 2, 0.02
 
 
 class Again(Exception):
