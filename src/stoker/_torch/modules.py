@@ -5,6 +5,7 @@ This is all that runs on a torch which stoker does not know, so no name here has
 
 import inspect
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ def compile_arguments() -> list[str]:
     return list(inspect.signature(torch.compile).parameters)[1:]
 
 
-def compiled(function: Any, arguments: dict[str, Any]) -> Any:
+def compiled(function: Callable[..., Any], arguments: dict[str, Any]) -> Callable[..., Any]:
     """`torch.compile`, which would switch off the checks of `torch.distributions` for everyone."""
     kind = torch.distributions.Distribution
     validates = kind._validate_args

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from stoker._torch.guards import conditions, identity
+from stoker._torch.guards import conditions, identity, pins
 from stoker._torch.guards.reads import Reads
 
-_ABSENT = conditions.ABSENT
+_ABSENT = pins.ABSENT
 _PLAIN = (type(_ABSENT), types.NoneType, bool, str, property)
 
 

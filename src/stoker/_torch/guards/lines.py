@@ -2,7 +2,7 @@
 
 import re
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from stoker._torch.guards.causes import Subject
 from stoker._torch.guards.conditions import PINNING
@@ -70,10 +70,7 @@ class Lines:
         homes: dict[str, object] = {}
         for at, line in enumerate(self.all):
             operands = [*filter(None, _OPERANDS.findall(line))]
-            names = (f"a{place}" for place in range(len(operands)))
-            form = _OPERANDS.sub(
-                lambda found, names=names: next(names) if found[1] else found[0], line
-            )  # type: ignore[misc]
+            form = _with(line, (f"a{place}" for place in range(len(operands))))
             group = groups.setdefault((form, at in self._shown, *map(homes.get, operands)), {})
             group[at], homes[f"v{at}"] = operands, id(group)
         # How each variable is spelled here, and which variables each column has.
@@ -81,10 +78,8 @@ class Lines:
         columns: dict[tuple[str, ...], str] = {}
         for (form, is_condition, *_), group in groups.items():  # type: ignore[assignment]
             if len(group) < _LEAST_ALIKE:
-                for at in group:
-                    line = _OPERANDS.sub(
-                        lambda found: spelled.get(found[1], found[0]), self.all[at]
-                    )
+                for at, operands in group.items():
+                    line = _with(self.all[at], (spelled.get(name, name) for name in operands))
                     yield f"if not ({line}): return False" if is_condition else f"v{at} = {line}"
                 continue
             given = [
@@ -98,6 +93,10 @@ class Lines:
                 name = columns[tuple(f"v{at}" for at in group)] = f"c{min(group)}"
                 spelled |= {f"v{at}": f"{name}[{place}]" for place, at in enumerate(group)}
                 yield f"{name} = {loop}"
+
+
+def _with(line: str, operands: Iterator[str]) -> str:
+    return _OPERANDS.sub(lambda found: next(operands) if found[1] else found[0], line)
 
 
 def _loop(form: str, columns: list[str], is_condition: bool, count: int) -> str:

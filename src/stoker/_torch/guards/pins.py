@@ -9,7 +9,7 @@ from typing import Any
 ABSENT = NotImplemented
 HEAP_TYPE = 1 << 9
 _ABSENTS, _END = itertools.repeat(ABSENT), (object(),)
-_are_disjoint = type({}.keys()).isdisjoint
+_are_disjoint: Any = type({}.keys()).isdisjoint
 
 
 class Pins:
