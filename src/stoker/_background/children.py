@@ -51,12 +51,15 @@ class Child:
         with open("/proc/self/statm") as sizes:
             memory = int(sizes.read().split()[5]) * resource.getpagesize() + MAX_MEMORY
         limits = {resource.RLIMIT_DATA: memory, resource.RLIMIT_CPU: MAX_SECONDS}
+        parent = os.getpid()
         with theirs, runner.unforkable():
             try:
                 self.pid = forking.confined_copy(
                     theirs.fileno(), limits | {resource.RLIMIT_CORE: 0}
                 )
             except BaseException:
+                if os.getpid() != parent:
+                    os._exit(1)
                 self.channel.close()
                 raise
             if self.pid == 0:

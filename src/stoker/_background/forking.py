@@ -1,7 +1,7 @@
 """Making processes that the user's program cannot notice.
 
 Both kinds are cloned without an exit signal. The kernel then sends no SIGCHLD, and passes them over
-in `os.wait()`. Neither runs the program's handlers for a fork.
+in `os.wait()`. No handler for a fork runs in the program.
 """
 
 import _imp
@@ -104,9 +104,10 @@ def confined_copy(channel: int, limits: Mapping[int, int]) -> int:
     branch: Any = map({0: in_child}.get, ids, [[gc.enable] * gc.isenabled()])
     steps = itertools.chain(split, itertools.chain.from_iterable(branch))
     # Signals stay blocked in the child, so that it runs none of the user's handlers.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     _imp.acquire_lock()
     try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         collections.deque(map(operator.call, steps), 0)
     finally:
         if ids != [0]:
@@ -161,8 +162,9 @@ def detached(
             os.set_inheritable(fd, True)
         order = json.dumps([NICENESS, given, dict(environment), ["-P", "-m", module, argument]])
         command = shlex.join(["exec", sys.executable, "-I", "-S", "-c", _DETACH, order])
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         # `exec` would give the clone an exit signal, so it calls `system`, as after a `vfork`.
         libc, memory = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(1 << 18)
         top = ctypes.byref(memory, len(memory))

@@ -47,7 +47,13 @@ def of_gradients(
     traced = _results(module, "example_value")
     own = {at: traced[at] for at in (*found.results, *found.views) if at < facts.outputs}
     below = autograd.ancestors(own | {b: autograd.base_of(traced[v]) for b, v in hidden.items()})
+    later = sorted((at for at in tangents if below.get(at)), key=lambda at: len(below[at]))
+    source = autograd.source_of(module)
     _refuse(
+        (
+            later and source is None,
+            "has a hand-written backward or a recurrent layer, and computes with one of its results",
+        ),
         (_writes(backward), "writes to a tensor in its backward pass"),
         (symbols.symbols_from_data(given), "has gradients whose sizes depend on data"),
         (
@@ -63,11 +69,10 @@ def of_gradients(
             "has gradients, and computes with a view that it returns beside another",
         ),
     )
-    later = sorted((at for at in tangents if below.get(at)), key=lambda at: len(below[at]))
     device = "cuda" if any(getattr(each, "is_cuda", False) for each in inputs) else "cpu"
     operators = (node.target for node in forward.graph.nodes if node.op == "call_function")
     recipe = Recipe(
-        source=autograd.source_of(module),
+        source=source,
         written=sorted(facts.written | _writes(forward)),
         draws=any(map(_may_draw, operators)),
         device=device,

@@ -32,8 +32,8 @@ class Recipe:
     def function(self) -> Any:
         if self.source is None:
             raise UnsupportedError(
-                f"a compiled call has a hand-written backward or a recurrent layer, and {_REASON}."
-                " Make that call under torch.compiler.set_stance('force_eager')"
+                "a compiled call with a hand-written backward or a recurrent layer has no double"
+                " backward. Make that call under torch.compiler.set_stance('force_eager')"
             )
         return autograd.function_of(self.source)
 
