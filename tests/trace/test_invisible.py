@@ -219,7 +219,7 @@ def test_a_hook_that_collects(reads):
     for _ in range(8):
         run(X)
     torch.testing.assert_close(seen, [(at * reads, net[0](X).tanh()) for at in range(8)])
-    assert stoker.stats().native_calls >= 8 and stoker.stats().traces <= 1 + 2 * reads
+    assert stoker.stats().native_calls >= 8 and stoker.stats().traces <= 1 + 3 * reads
     assert ("each call changes" in repr(stoker.stats())) == reads
 
 

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from stoker._call.table import Table
     from stoker._call.trace import Trace
 
+# A model may take this many traces of one case to settle.
+_SETTLING = 3
+
 
 @dataclass(frozen=True)
 class Order:
@@ -69,7 +72,9 @@ def _traced(
     if not trace.holds(*call):
         raise UnsupportedError("its guards do not hold for the call that was traced")
     reason = None
-    if order.repeats >= 2 and (cause := rehearsal.in_twin(lambda: _after(trace, call, subject))):
+    if order.repeats >= _SETTLING and (
+        cause := rehearsal.in_twin(lambda: _after(trace, call, subject))
+    ):
         reason = f"each call changes what the next one reads, and would need a trace: {cause}"
     elif table.settings.verify is not False:
         difference = rehearsal.difference(call, trace.run, tensors, traced.reads_threads)
