@@ -146,9 +146,11 @@ def test_the_embedded_server_has_low_priority_and_is_closed_to_other_users(embed
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(str(address))
         pid = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
-    assert os.getpriority(os.PRIO_PROCESS, pid) == 19
+    assert os.getpriority(os.PRIO_PROCESS, pid) == max(5, os.nice(0))
     session = Path(f"/proc/{pid}/autogroup")
-    assert not session.exists() or session.read_text().endswith("nice 19\n")
+    assert not session.exists() or session.read_text().endswith(
+        f"nice {min(max(5, os.nice(0)) + 3, 19)}\n"
+    )
     if os.getuid() == 0:
         source = f"""
             import os, socket

@@ -17,6 +17,7 @@ from torch import nn
 
 import stoker
 from stoker._background import children
+from stoker._background.tasks import COMPUTE, Task, runner
 from stoker._call.decision import Situation, decide
 from stoker._tracing import findings, scheduler, tracer
 from stoker._tracing.record import Break
@@ -116,6 +117,28 @@ def test_another_thread_holds_torchs_generator():
     assert stoker.wait(200), stoker.stats()
     with only_native_calls():
         torch.testing.assert_close(run(X), NET(X))
+
+
+def test_a_fork_waits_until_background_work_is_between_kernels():
+    def work():
+        while not stop.is_set():
+            inside.append(True)
+            time.sleep(0.02)
+            sum(range(200_000))
+            inside.pop()
+            runner.give_way()
+
+    inside, stop = [], threading.Event()
+    runner.add(Task(COMPUTE, None, work, ""))
+    runner.start()
+    try:
+        for _ in range(5):
+            until(lambda: inside)
+            if not (pid := os.fork()):
+                os._exit(len(inside))
+            assert os.waitpid(pid, 0)[1] == 0
+    finally:
+        stop.set()
 
 
 def killed(*_):

@@ -130,7 +130,7 @@ class _Runner:
         used = time.thread_time() - getattr(self._stint, "began", math.inf)
         if used > _STINT:
             pause = min(used * _PAUSE_FACTOR, _LONGEST_PAUSE)
-            with self.blocked(), self._changed:
+            with self._forkable(), self.blocked(), self._changed:
                 self._changed.wait_for(lambda: self._waiters, pause)
             self._stint.began = time.thread_time()
 
@@ -169,6 +169,16 @@ class _Runner:
             if was_busy:
                 self._resume()
 
+    @contextlib.contextmanager
+    def _forkable(self) -> Iterator[None]:
+        if computes := getattr(self._stint, "computes", False):
+            self._computing.release()
+        try:
+            yield
+        finally:
+            if computes:
+                self._computing.acquire()
+
     def _rest(self) -> None:
         self._busy.discard(threading.get_ident())
         self._changed.notify_all()
@@ -192,10 +202,11 @@ class _Runner:
     def _work(self, lane: Hashable) -> None:
         # On Linux this is the thread's own priority.
         os.nice(max(NICENESS - os.nice(0), 0))
-        self._stint.began = time.thread_time()
+        self._stint.began, self._stint.computes = time.thread_time(), lane == COMPUTE
         while task := self._next(lane):
             self._resume()
-            self._run(task)
+            with self._computing if lane == COMPUTE else contextlib.nullcontext():
+                self._run(task)
             del task
             # Its end may have freed others, or it may have moved.
             self.start()
@@ -240,16 +251,20 @@ class _Runner:
     def _forget_threads(self) -> None:
         self._changed = threading.Condition()
         self._importing = threading.RLock()
+        # Held around torch's kernels, since a child would spin for ever on a lock of MKL's.
+        self._computing = threading.RLock()
         self._lanes: set[Hashable] = set()
         self._busy: set[int] = set()
         self._waiters, self._stint = 0, threading.local()
 
     def _before_fork(self) -> None:
-        self._importing.acquire(timeout=_FORK_SECONDS)
+        for lock in (self._computing, self._importing):
+            lock.acquire(timeout=_FORK_SECONDS)
 
     def _in_parent(self) -> None:
-        with contextlib.suppress(RuntimeError):
-            self._importing.release()
+        for lock in (self._computing, self._importing):
+            with contextlib.suppress(RuntimeError):
+                lock.release()
 
     def _in_child(self) -> None:
         self._forget_threads()
