@@ -111,7 +111,7 @@ def forget():
     """Become as a new process: no traces, no loaded code, no counts and no warnings given."""
     torch._dynamo.reset()
     for task in runner.tasks:
-        task.cancel() if isinstance(task, Snapshot) and not task.running else runner.cancel(task)
+        task.cancel() if isinstance(task, Snapshot) else runner.cancel(task)
     for memory in (ledger.rows, ledger._lasting, resolver._shared, stoker._log.counts):
         memory.clear()
     stoker._log._warned.clear(), stoker._log._to_raise.clear()

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 
 import pytest
@@ -145,7 +146,9 @@ def test_an_artifact_traced_without_broadcasting_never_runs_on_inputs_that_broad
                 torch.testing.assert_close(run(user, items), user * items)
         before = stoker.stats().native_calls
         for rows in ((1, 32), (32, 1)):
-            # torch refuses these itself, when it traces or in the graph's own check.
-            with pytest.raises((RuntimeError, AssertionError)):
-                run(*pair(*rows))
+            # What torch refuses to trace runs eagerly. An unbacked graph has a check of its own.
+            user, items = pair(*rows)
+            refused = pytest.raises((RuntimeError, AssertionError))
+            with refused if how == "unbacked" else contextlib.nullcontext():
+                torch.testing.assert_close(run(user, items), user * items)
         assert stoker.stats().native_calls == before

@@ -52,7 +52,7 @@ def of_gradients(
     _refuse(
         (
             later and source is None,
-            "has a hand-written backward or a recurrent layer, and computes with a result",
+            "has a hand-written backward, and computes with a result",
         ),
         (_writes(backward), "writes to a tensor in its backward pass"),
         (symbols.symbols_from_data(given), "has gradients whose sizes depend on data"),

@@ -30,11 +30,7 @@ class Recipe:
 
     @functools.cached_property
     def function(self) -> Any:
-        if self.source is None:
-            raise UnsupportedError(
-                "a compiled call with a hand-written backward or a recurrent layer has no double"
-                " backward. Make that call under torch.compiler.set_stance('force_eager')"
-            )
+        assert self.source is not None
         return autograd.function_of(self.source)
 
 
@@ -59,6 +55,12 @@ class Rerun:
         results: Sequence[int] = (),
     ) -> Sequence[torch.Tensor | None]:
         """From those of some results, the gradients of these inputs and results."""
+        source = self.recipe.source
+        if source is None or (torch.is_grad_enabled() and autograd.is_recurrent(source)):
+            raise UnsupportedError(
+                "a compiled call with a hand-written backward or a recurrent layer has no double"
+                " backward. Make that call under torch.compiler.set_stance('force_eager')"
+            )
         args, outputs = self._ran = self._ran or self._run()
 
         def result(place: int) -> torch.Tensor:

@@ -3,7 +3,6 @@
 import collections
 import importlib
 import pickle
-import re
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -55,7 +54,7 @@ def source_of(module: fx.GraphModule) -> bytes | None:
     def parts(graph: Any) -> tuple[Any, ...]:
         code = graph.graph.python_code("self")
         text = code.src.replace(_CHECKPOINT, "checkpointed(")
-        if re.search(r"torch\.ops\.(higher_order|stoker)\.", text):
+        if "torch.ops.higher_order." in text:
             raise TypeError
         imports = {
             n: v.__name__ for n, v in code.globals.items() if isinstance(v, types.ModuleType)
@@ -70,6 +69,11 @@ def source_of(module: fx.GraphModule) -> bytes | None:
         return None
 
 
+def is_recurrent(source: bytes) -> bool:
+    """The operators that stand for recurrent layers have only a first derivative."""
+    return b"torch.ops.stoker." in source
+
+
 def function_of(source: bytes) -> Callable[..., Sequence[Any]]:
     def made(text: str, imports: dict[str, str], used: Any, inner: dict[str, Any]) -> Any:
         scope = used | {name: importlib.import_module(module) for name, module in imports.items()}
@@ -78,4 +82,6 @@ def function_of(source: bytes) -> Callable[..., Sequence[Any]]:
         own = types.SimpleNamespace(**{name: made(*part) for name, part in inner.items()})
         return types.MethodType(scope["forward"], own)
 
+    if is_recurrent(source):
+        importlib.import_module("stoker._torch.recurrent.operators")
     return made(*pickle.loads(source))  # type: ignore[no-any-return]

@@ -60,6 +60,7 @@ def difference(
 
 def in_twin(work: Callable[[], T]) -> T | str:
     """What it gives, or else why it failed."""
+    openmp.end_pool()
     reading, writing = os.pipe()
     if not (pid := forking.twin()):
         try:
