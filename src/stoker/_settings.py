@@ -66,6 +66,11 @@ class Settings:
     def rounding(self) -> str:
         return str(dict(self.build).get("precision", "full"))
 
+    @property
+    def of_the_store(self) -> dict[str, str]:
+        """As the environment of a program that is to use the same home."""
+        return {"STOKER_HOME": str(self.home), "STOKER_MAX_SIZE": f"{self.max_size}B"}
+
     def unfrozen(self) -> "Settings":
         kept = (item for item in self.build if item[0] not in ("freeze", "precision"))
         return replace(self, build=tuple(kept))

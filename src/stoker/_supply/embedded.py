@@ -65,7 +65,6 @@ def _spawn(settings: Settings) -> None:
     if time.monotonic() < _started_at.get(place, -1e9) + 5:
         return
     _started_at[place] = time.monotonic()
-    environment = {"STOKER_HOME": str(settings.home), "STOKER_MAX_SIZE": f"{settings.max_size}B"}
     with open(place / "log", "ab") as log:
         streams = (None, log.fileno(), log.fileno())
-        forking.detached("stoker._server.embedded", str(place), streams, environment)
+        forking.detached("stoker._server.embedded", str(place), streams, settings.of_the_store)

@@ -71,8 +71,7 @@ class Snapshot(Task):
     def at_exit(self) -> None:
         """A program of its own saves the trace, for the next run."""
         if self.order and (channel := self.child.channel.fileno()) >= 0:
-            given = {"STOKER_HOME": str(self.settings.home)}
-            given["STOKER_MAX_SIZE"] = f"{self.settings.max_size}B"
+            given = self.settings.of_the_store
             with contextlib.suppress(OSError):
                 forking.detached("stoker._tracing.saved", "", (channel, None, None), given)
 
