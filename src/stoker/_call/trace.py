@@ -96,10 +96,11 @@ class Trace:
         dispatcher.resolver.find(symbols, wait=False)
         if (symbols, None) not in dispatcher.resolver.downloads:
             dispatcher.resolver.checker.forget(symbols)
-        if self.record.backward and (gradients := self._graph.gradients):
+        half, gradients = self.record.backward, self._graph.gradients
+        if half and gradients and half.symbols is not None:
             runner.give_way()
             (backward := gradients.dispatcher(gradients.plan.likely)).bind()
-            backward.resolver.find(self.record.backward.symbols, wait=False)
+            backward.resolver.find(half.symbols, wait=False)
         runner.start()
 
     def _weights(self, function: Any, module: object) -> dict[int, Any] | None:

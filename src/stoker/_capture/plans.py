@@ -55,7 +55,6 @@ def of_gradients(
             "has a hand-written backward, and computes with a result",
         ),
         (_writes(backward), "writes to a tensor in its backward pass"),
-        (symbols.symbols_from_data(given), "has gradients whose sizes depend on data"),
         (
             found.unusual or len(given) != len(results) - found.first_saved + len(tangents),
             "returns a view of an input that has gradients, or saves more than tensors",
@@ -117,7 +116,7 @@ def _may_draw(operator: Any) -> bool:
 
 
 def _memory_order(tensor: torch.Tensor) -> list[int]:
-    return sorted(range(tensor.dim()), key=lambda dim: -symbols.hint(tensor.stride(dim)))
+    return sorted(range(tensor.dim()), key=lambda dim: -symbols.guess(tensor.stride(dim)))
 
 
 def _refuse(*refusals: tuple[object, str]) -> None:

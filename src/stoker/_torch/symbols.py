@@ -40,6 +40,14 @@ def hint(size: Any) -> int:
     return int(size.node.hint if isinstance(size, torch.SymInt) else size)
 
 
+def guess(size: Any) -> int:
+    """Its hint, with 64 for whatever depends on data."""
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    known = size.node.expr.xreplace(size.node.shape_env.backed_var_to_val)
+    return int(known.xreplace(dict.fromkeys(known.free_symbols, 64)))
+
+
 def least(size: Any) -> Any:
     return size.node.shape_env.bound_sympy(size.node.expr).lower
 

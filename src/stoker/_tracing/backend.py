@@ -109,5 +109,6 @@ def _backward(
         raise CallerOnlyError("it computes gradients within a transform of torch.func")
     graph, literals = encode(backward)
     plan = plans.of_gradients(module, forward, backward, facts)
-    sizes = symbol_reader(graph)(plans.values(backward))
-    return Backward(codec.pack(graph), literals, tuple(map(symbols.hint, sizes)), plan)
+    given = plans.values(backward)
+    sizes = None if symbols.symbols_from_data(given) else symbol_reader(graph)(given)
+    return Backward(codec.pack(graph), literals, sizes and tuple(map(symbols.hint, sizes)), plan)

@@ -25,12 +25,12 @@ class Half:
     graph: bytes
     # Tensors that the traced code spelled out, as in torch.tensor([1, 2]).
     literals: list[Any]
-    # The sizes that it was traced at, so that a build can start before the next call.
-    symbols: tuple[int, ...]
 
 
 @dataclass
 class Forward(Half):
+    # The sizes that it was traced at, so that a build can start before the next call.
+    symbols: tuple[int, ...]
     # How each weight is reached from the function, so that nothing need wait for the next call.
     weights: dict[int, str]
     # The weights that the user's options do not reach.
@@ -45,6 +45,8 @@ class Forward(Half):
 
 @dataclass
 class Backward(Half):
+    # None where they depend on data.
+    symbols: tuple[int, ...] | None
     plan: "Plan"
 
 

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import gc
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -31,6 +33,7 @@ class Outcome:
     conclusive: bool = False
     difference: str | None = None
     # The CPU time that this thread spent in native code, over that in the uncompiled graph.
+    # Infinite if the second includes a full collection of garbage, which could hide slow code.
     ratio: float = 0
     # For code that rounds to fewer bits, this is measured in place of a difference.
     error: float | None = None
@@ -135,15 +138,17 @@ def _run(
 
     before = with_copies(graph, args, written)
     early = natively() if exacting else None
-    began = time.thread_time()
+    sweeps, began = gc.get_stats()[-1], time.thread_time()
     # The caller counts the writes, as it does for native code.
     with uncounted_writes(args[at] for at in written):
         results, expected = observed(interpret.Uncompiled(graph.body) if tape else uncompiled, args)
     outcome, seconds = Outcome(results), time.thread_time() - began
+    is_timed = gc.get_stats()[-1] == sweeps
     try:
         if isinstance(ran := early or natively(), Exception):
             raise ran
-        outputs, actual, outcome.ratio = *ran[:2], ran[2] / max(seconds, 1e-9)
+        outputs, actual, native_seconds = ran
+        outcome.ratio = native_seconds / max(seconds, 1e-9) if is_timed else math.inf
         outcome.ran = outputs is not None
         streams = [name for name in expected if not isinstance(name, str)]
         # Streams end apart when another thread draws meanwhile, and the results then differ too.
