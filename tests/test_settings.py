@@ -1,6 +1,8 @@
 import functools
+import pickle
 import re
 
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -8,7 +10,9 @@ from hypothesis import strategies as st
 from support import cli
 
 import stoker
+from deploy.local import write_signing_key
 from stoker import _settings, _units
+from stoker._supply.http import Client
 
 
 @pytest.mark.parametrize(
@@ -165,3 +169,55 @@ def test_the_policy_off_works_whatever_else_is_set(monkeypatch, by_option):
     for compile in (stoker.compile, functools.partial(torch.compile, backend="stoker")):
         assert compile(torch.neg, options=options)(torch.ones(1)) == -1
     assert stoker.stats().eager_calls == 2 and not stoker.stats().failures
+
+
+@pytest.fixture
+def private(tmp_path):
+    """A key's file, its PEM text, the secret in that, and its public key."""
+    public = write_signing_key(path := tmp_path / "publish.pem")
+    return path, path.read_text(), path.read_text().splitlines()[1], public
+
+
+def test_a_publish_key_as_people_give_it(monkeypatch, private):
+    path, text, _, public = private
+    (saved := path.with_name("saved")).write_text(text, "utf-16", newline="\r\n")
+    for typed in (
+        path,
+        saved,
+        text,
+        f'"{text}"',
+        text.replace("\n", " "),
+        text.replace("\n", r"\n"),
+    ):
+        monkeypatch.setenv("STOKER_PUBLISH_KEY", str(typed))
+        assert _settings.read().publish_key.public_key == public
+        assert len({_settings.read(), _settings.read()}) == 1
+
+
+def test_a_bad_publish_key_is_refused_and_never_quoted(monkeypatch, private):
+    path, text, secret, public = private
+    path.with_name("cut").write_text(text[:70])
+    for typed in (
+        secret,
+        text[:-20],
+        text[20:],
+        public,
+        path.with_name("cut"),
+        path.parent,
+        "a.pem",
+    ):
+        monkeypatch.setenv("STOKER_PUBLISH_KEY", str(typed))
+        with pytest.raises(stoker.StokerError, match=r"^STOKER_PUBLISH_KEY") as refused:
+            _settings.read()
+        assert secret[-20:] not in str(refused.value)
+
+
+def test_a_publish_key_shows_nowhere(monkeypatch, private, embedded):
+    monkeypatch.setenv("STOKER_PUBLISH_KEY", private[1])
+    settings = _settings.read()
+    with pytest.raises(TypeError, match="never pickled"):
+        pickle.dumps(settings)
+    doctor, server = cli("doctor"), psutil.Process(Client(settings).health().pid)
+    shown = [settings, vars(settings), doctor, server.environ(), server.cmdline()]
+    shown.append(pickle.dumps(stoker.compile(torch.nn.ReLU())))
+    assert "server" in doctor.stdout and private[2] not in repr(shown)

@@ -35,6 +35,7 @@ class Settings:
     token: str | None
     ca_file: str | None
     public_keys: tuple[str, ...]
+    publish_key: signing.Signer | None
     home: Path
     max_size: int
     policy: str
@@ -93,6 +94,7 @@ _OFF = Settings(
     target_chosen=False,
     replays=False,
     public_keys=(),
+    publish_key=None,
     platforms=(),
     predict=(),
     build=(),
@@ -136,7 +138,7 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
     target = choice(*pick("target", "inductor"), build_options.TARGETS)
     if level := _env("STOKER_LOG"):
         _log.set_level(choice("STOKER_LOG", level, _LOG_LEVELS))
-    public_key = _env("STOKER_PUBLIC_KEY")
+    public_key, publish_key = _env("STOKER_PUBLIC_KEY"), _env("STOKER_PUBLISH_KEY")
     if build_options.refuses_freeze(given):
         given.setdefault("precision", "full")
     precision = build_options.precision(*pick("precision", "full"))
@@ -149,6 +151,7 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
         token=_token(),
         ca_file=ca_file and str(fixed(ca_file)),
         public_keys=signing.public_keys(public_key) if public_key else (),
+        publish_key=signing.publish_key(publish_key) if publish_key else None,
         home=home,
         max_size=parse_size("STOKER_MAX_SIZE", _env("STOKER_MAX_SIZE") or "10GB"),
         policy=policy,

@@ -111,7 +111,7 @@ def test_tls_is_never_given_up(nginx, seen):
 
 
 @pytest.mark.parametrize(
-    ("path", "cure"), [("loop", "final address"), ("small", "client_max_body_size 8m")]
+    ("path", "cure"), [("loop", "final address"), ("small", "client_max_body_size 16m")]
 )
 def test_what_will_never_work_is_not_tried_again(nginx, seen, monkeypatch, path, cure):
     monkeypatch.setenv("STOKER_SERVER", f"{nginx.url}/{path}")

@@ -116,7 +116,7 @@ def test_schemathesis_finds_no_fault(server, tmp_path):
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
     command += ["--checks", f"{checks},response_schema_conformance", "--seed", "0", "-n", "40"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0 and "Tested: 8" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "Tested: 11" in done.stdout, done.stdout + done.stderr
 
 
 def test_real_answers_keep_to_the_description(server):

@@ -24,13 +24,13 @@ def store_cli(*args):
 
 
 def test_an_export_warms_another_store(home, tmp_path, monkeypatch):
-    x = torch.ones(5)
+    x, one = torch.ones(5), {"variants": 1, "traces": 0}
     native(lambda x: x * 91)(x), native(lambda x: x * 92)(x)
     first, second = (graph.key for graph in stoker.stats().graphs)
     assert {row["key"] for row in store_cli("list")[1]["variants"]} == {first, second}
-    assert store_cli("export", tmp_path / "one.tar", first[:10]) == (0, {"variants": 1})
+    assert store_cli("export", tmp_path / "one.tar", first[:10]) == (0, one)
     monkeypatch.setenv("STOKER_HOME", str(tmp_path / "other"))
-    assert store_cli("import", tmp_path / "one.tar") == (0, {"variants": 1})
+    assert store_cli("import", tmp_path / "one.tar") == (0, one)
     forget()
     with only_native_calls():
         torch.testing.assert_close(native(lambda x: x * 91, {"policy": "offline"})(x), x * 91)
@@ -78,7 +78,7 @@ def test_the_first_format_opens_as_a_file_and_as_a_folder(home, tmp_path, as_fol
         with tarfile.open(SAMPLE) as tar:
             tar.extractall(home / "store", filter="data")
     else:
-        assert archive.read(store, SAMPLE, ()) == 2
+        assert archive.read(store, SAMPLE, ()) == (2, 0)
     variants = [variant for name in store.known_keys() for variant in store.variants(name)]
     assert sorted(store.get(variant.blobs["library"]) for variant in variants) == [
         b"plain",
@@ -86,7 +86,7 @@ def test_the_first_format_opens_as_a_file_and_as_a_folder(home, tmp_path, as_fol
     ]
     signer = SAMPLE.with_name("v1.pub").read_text().strip()
     assert len(upkeep.faults(store, [signer])) == 1 and not upkeep.faults(store, ())
-    archive.write(store, tmp_path / "again.tar", store.known_keys())
+    archive.write(store, tmp_path / "again.tar")
     assert (tmp_path / "again.tar").read_bytes() == SAMPLE.read_bytes()
 
 
@@ -97,6 +97,6 @@ def test_a_damaged_file_is_imported_whole_or_not_at_all(tmp_path_factory, place,
     (folder / "file").write_bytes(data[:place] + rest)
     store = Store(folder, 10**9)
     try:
-        assert archive.read(store, folder / "file", ()) == store.count() == 2
+        assert archive.read(store, folder / "file", ()).variants == store.count() == 2
     except stoker.StokerError:
         assert store.size() == 0

@@ -15,7 +15,8 @@ from stoker._cli import options, showing
 from stoker._cli.options import Json, Place
 from stoker._errors import SettingError, StokerError
 from stoker._paths import typed
-from stoker._store import Store, archive, open_store, upkeep
+from stoker._store import Store, archive, open_store, traces, upkeep
+from stoker._store.store import digest_in
 from stoker._units import parse_size, table
 
 app = typer.Typer(help="Look after a store, also while it is in use.", no_args_is_help=True)
@@ -24,7 +25,7 @@ Keys = Annotated[list[str] | None, typer.Argument(help="Keys, or their starts.")
 
 @app.command("list")
 def list_variants(place: Place = None, as_json: Json = False) -> None:
-    """List the variants, the most recently used first."""
+    """List the variants and the shared traces, the most recently used first."""
     store = _open(place)
     sizes = {file.path: file.size for file in store.walk()}
     variants: list[dict[str, Any]] = [
@@ -34,15 +35,23 @@ def list_variants(place: Place = None, as_json: Json = False) -> None:
             "platform": record.variant.platform,
             "bytes": record.file.size + sum(sizes.get(path, 0) for path in record.paths),
             "signed": bool(record.variant.signature),
-            "used": datetime.fromtimestamp(record.file.used, UTC).isoformat(timespec="seconds"),
+            "used": _time(record.file.used),
         }
         for record in sorted(upkeep.records(store), key=lambda record: -record.file.used)
     ]
-    rows = [[str(value) for value in (row | {"key": row["key"][:12]}).values()] for row in variants]
+    shared: list[dict[str, Any]] = [
+        {
+            "trace": digest_in(file.path),
+            "name": traces.name_in(file.path),
+            "bytes": file.size,
+            "used": _time(file.used),
+        }
+        for file in sorted(traces.files(store), reverse=True)
+    ]
     total = sum(sizes.values())
-    text = f"{table([list(variants[0]), *rows])}\n" if rows else ""
-    text += f"{len(rows)} variants; {total / 1e6:,.1f} of {store.max_size / 1e6:,.0f} MB"
-    _report({"variants": variants, "bytes": total}, text, as_json)
+    text = f"{_table(variants)}{_table(shared)}{len(variants)} variants and {len(shared)} traces;"
+    text += f" {total / 1e6:,.1f} of {store.max_size / 1e6:,.0f} MB"
+    _report({"variants": variants, "traces": shared, "bytes": total}, text, as_json)
 
 
 @app.command()
@@ -104,11 +113,11 @@ def export_variants(
     place: Place = None,
     as_json: Json = False,
 ) -> None:
-    """Write some keys, or all, to one file."""
+    """Write some keys to one file, or all keys and the shared traces."""
     store = _open(place)
     with _naming(f"{file} cannot be written"):
-        count = archive.write(store, file, _resolved(store, keys))
-    _report({"variants": count}, f"exported {count} variants", as_json)
+        moved = archive.write(store, file, _resolved(store, keys) if keys else None)
+    _report(moved._asdict(), "exported {} variants and {} traces".format(*moved), as_json)
 
 
 @app.command("import")
@@ -117,10 +126,10 @@ def import_variants(
     place: Place = None,
     as_json: Json = False,
 ) -> None:
-    """Add the variants of a file. With STOKER_PUBLIC_KEY, all must be signed."""
+    """Add what a file holds. With STOKER_PUBLIC_KEY, all its variants must be signed."""
     with _naming(f"{file} cannot be imported"):
-        count = archive.read(_open(place, may_be_new=True), file, _settings.read().public_keys)
-    _report({"variants": count}, f"imported {count} variants", as_json)
+        moved = archive.read(_open(place, may_be_new=True), file, _settings.read().public_keys)
+    _report(moved._asdict(), "imported {} variants and {} traces".format(*moved), as_json)
 
 
 def _open(place: str | None, may_be_new: bool = False) -> Store:
@@ -131,14 +140,24 @@ def _open(place: str | None, may_be_new: bool = False) -> Store:
     return open_store(place or settings.home, settings.max_size)
 
 
-def _resolved(store: Store, starts: list[str] | None) -> set[str]:
+def _resolved(store: Store, starts: list[str]) -> set[str]:
     known, chosen = store.known_keys(), set()
-    for start in (start.strip().lower() for start in starts or ()):
+    for start in (start.strip().lower() for start in starts):
         found = [key for key in known if key.startswith(start)]
         if len(found) != 1 or not re.fullmatch("[0-9a-f]+", start):
             raise SettingError(f"{len(found)} keys in {store.files} start with {start!r:.80}")
         chosen.add(found[0])
-    return chosen if starts else set(known)
+    return chosen
+
+
+def _time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    """With the start of each digest."""
+    cells = [[re.sub("(?<=^[0-9a-f]{12}).{52}$", "", str(v)) for v in r.values()] for r in rows]
+    return f"{table([list(rows[0]), *cells])}\n" if rows else ""
 
 
 @contextlib.contextmanager

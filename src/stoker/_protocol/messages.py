@@ -13,6 +13,9 @@ from stoker._protocol.key import Parts, digest
 
 MAX_BODY = 8 << 20
 MAX_BLOB = 1 << 30
+MAX_TRACE = 16 << 20
+# For one name.
+MAX_TRACES = 256
 DIGEST = r"[0-9a-f]{64}"
 Digest = Annotated[str, msgspec.Meta(pattern=rf"\A{DIGEST}\Z")]
 T = TypeVar("T")
@@ -71,6 +74,11 @@ class BuildStatus(msgspec.Struct, frozen=True):
 
 class Lookup(msgspec.Struct, frozen=True):
     variants: tuple[Variant, ...]
+
+
+class Traces(msgspec.Struct, frozen=True):
+    # The newest first.
+    traces: Annotated[list[Digest], msgspec.Meta(max_length=MAX_TRACES)]
 
 
 class Health(msgspec.Struct, frozen=True):

@@ -32,7 +32,7 @@ class Tokens:
 
 
 class Gate:
-    """Stands before every route. `read` allows GET, and `build` allows POST too."""
+    """Stands before every route. `read` allows GET, and `build` allows POST and PUT too."""
 
     def __init__(self, app: ASGIApp, tokens: Tokens) -> None:
         self.app, self.tokens = app, tokens
@@ -58,7 +58,9 @@ class Gate:
                 {"error": cause}, 401, {"WWW-Authenticate": f'{scheme} realm="stoker"'}
             )
         if not reads and "build" not in scopes:
-            return JSONResponse({"error": "the token may read, but not ask for builds"}, 403)
+            return JSONResponse(
+                {"error": "the token may read, but not ask for builds or publish"}, 403
+            )
         return None
 
 

@@ -13,14 +13,14 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from stoker._errors import BuildError, CorruptError, FormatError, TooLargeError, UnreachableError
-from stoker._protocol import messages, platform, signing
+from stoker._protocol import key, messages, platform, signing
 from stoker._protocol.messages import BuildRequest, BuildStatus, Variant
 from stoker._server import metrics, openapi, page
 from stoker._server.access import Gate, Tokens
 from stoker._server.admission import admit
 from stoker._server.jobs import Jobs
 from stoker._server.lookups import Lookups
-from stoker._store import Store
+from stoker._store import Store, traces
 from stoker._torch import versions
 from stoker._worker.record import Job, Offer, QueueFullError, able
 
@@ -47,7 +47,7 @@ def create_app(jobs: Jobs, store: Store, tokens: Tokens) -> ASGIApp:
         return Response(answer.body, media_type="application/json")
 
     async def build(request: Request) -> Response:
-        status = await submit(jobs, store, await _body(request))
+        status = await submit(jobs, store, await _body(request, messages.MAX_BODY))
         # The client saw no fitting variant, so what is remembered may be out of date.
         lookups.forget()
         return _json(status, 202 if status.state in ("queued", "running") else 200)
@@ -65,7 +65,25 @@ def create_app(jobs: Jobs, store: Store, tokens: Tokens) -> ASGIApp:
         except CorruptError:
             lookups.forget()
             raise
-        return Response(data, headers=_AS_DECLARED, media_type="application/octet-stream")
+        return _bytes(data)
+
+    async def list_traces(request: Request) -> Response:
+        found = await asyncio.to_thread(traces.ids, store, _digest_in(request, "name"))
+        jobs.counts["trace misses"] += not found
+        return _json(messages.Traces(found))
+
+    async def trace(request: Request) -> Response:
+        name, id = _digest_in(request, "name"), _digest_in(request)
+        if request.method == "PUT":
+            await asyncio.to_thread(
+                _publish, store, name, id, await _body(request, messages.MAX_TRACE)
+            )
+            jobs.counts["traces published"] += 1
+            return Response(status_code=204)
+        if (data := await asyncio.to_thread(traces.read, store, name, id)) is None:
+            raise HTTPException(404, "no such trace")
+        jobs.counts["traces served"] += 1
+        return _bytes(data)
 
     async def health(_: Request) -> Response:
         now = await jobs.overview()
@@ -110,6 +128,8 @@ def create_app(jobs: Jobs, store: Store, tokens: Tokens) -> ASGIApp:
         Route("/v1/blobs/{digest}", blob),
         Route("/v1/builds/{digest}", poll),
         Route("/v1/builds", build, methods=["POST"]),
+        Route("/v1/traces/{name}", list_traces),
+        Route("/v1/traces/{name}/{digest}", trace, methods=["GET", "PUT"]),
         Route("/healthz", health),
         Route("/metrics", scrape),
         Route("/openapi.json", description),
@@ -144,6 +164,19 @@ def _stored(store: Store, request: BuildRequest, offers: list[Offer]) -> Variant
     return next(iter(signing.trusted(fit, keys)), None)
 
 
+def _publish(store: Store, name: str, id: str, data: bytes) -> None:
+    if key.digest(data) != id:
+        raise HTTPException(422, "a trace's id must be the SHA-256 of its bytes")
+    try:
+        traces.publish(store, name, data)
+    except OSError as error:
+        raise UnreachableError(f"the store cannot be written: {error.strerror}") from None
+
+
+def _bytes(data: bytes) -> Response:
+    return Response(data, headers=_AS_DECLARED, media_type="application/octet-stream")
+
+
 def _json(value: object, status: int = 200) -> Response:
     return Response(messages.to_json(value), status, media_type="application/json")
 
@@ -163,10 +196,10 @@ async def _refuse(_: Request, error: Exception) -> Response:
     return response
 
 
-def _digest_in(request: Request) -> str:
-    name: str = request.path_params["digest"]
+def _digest_in(request: Request, parameter: str = "digest") -> str:
+    name: str = request.path_params[parameter]
     if not re.fullmatch(messages.DIGEST, name):
-        raise FormatError("a key, job or blob is named by 64 hexadecimal digits")
+        raise FormatError("a key, job, blob or trace is named by 64 hexadecimal digits")
     return name
 
 
@@ -177,14 +210,14 @@ def _number(request: Request, name: str) -> int:
     return int(text)
 
 
-async def _body(request: Request) -> bytes:
+async def _body(request: Request, most: int) -> bytes:
     body = bytearray()
     try:
         async with asyncio.timeout(_MAX_UPLOAD_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > messages.MAX_BODY:
-                    raise TooLargeError(f"the body is larger than {messages.MAX_BODY} bytes")
+                if len(body) > most:
+                    raise TooLargeError(f"the body is larger than {most} bytes")
     except TimeoutError:
         raise HTTPException(408, "the body took too long to arrive") from None
     return bytes(body)

@@ -23,6 +23,9 @@ _COUNTERS = {
     "merged": ("stoker_merged", "Requests for a build that joined an equal job."),
     "refused": ("stoker_queue_full", "Requests for a build that found the queue full."),
     "saved": ("stoker_saved_seconds", "The build time of the variants that hits found."),
+    "traces published": ("stoker_traces_published", "Traces that clients sent."),
+    "traces served": ("stoker_traces_served", "Traces that clients downloaded."),
+    "trace misses": ("stoker_trace_misses", "Lookups that found no trace."),
 }
 
 

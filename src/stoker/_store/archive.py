@@ -1,4 +1,6 @@
-"""Variants as one file: a tar of a version mark, and each variant's blobs and then its record."""
+"""A store as one file: a tar of a version mark, each variant's blobs and then its record, an end
+mark, and any traces with an end mark of their own. A reader that knows no traces stops at the
+first."""
 
 import contextlib
 import io
@@ -6,23 +8,31 @@ import re
 import tarfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from stoker._errors import CorruptError, FormatError
 from stoker._paths import atomic_file
 from stoker._protocol import signing
 from stoker._protocol.key import digest
-from stoker._protocol.messages import DIGEST, MAX_BLOB, Variant, from_json
-from stoker._store import upkeep
+from stoker._protocol.messages import DIGEST, MAX_BLOB, MAX_TRACE, Variant, from_json
+from stoker._store import traces, upkeep
 from stoker._store.store import Store, blob_path
 
 VERSION = b"1"
 _FIRST, _LAST = "stoker-store", "end"
-_PATH = re.compile(rf"blobs/[0-9a-f]{{2}}/{DIGEST}|keys/{DIGEST}/{DIGEST}")
+# In an end mark that is not the last.
+_MORE = b"traces follow"
+_PATH = re.compile(rf"blobs/[0-9a-f]{{2}}/{DIGEST}|keys/{DIGEST}/{DIGEST}|{traces.PATH.pattern}")
 
 
-def write(store: Store, path: Path, keys: Collection[str]) -> int:
-    """Returns the number of variants. Equal contents give equal bytes."""
-    chosen = [record for record in upkeep.records(store) if record.variant.parts.key in keys]
+class Counts(NamedTuple):
+    variants: int
+    traces: int
+
+
+def write(store: Store, path: Path, keys: Collection[str] | None = None) -> Counts:
+    """Some keys, or else all of them and the traces. Equal contents give equal bytes."""
+    chosen = [r for r in upkeep.records(store) if keys is None or r.variant.parts.key in keys]
     written: set[str] = set()
     with atomic_file(path, durable=True) as file, tarfile.open(fileobj=file, mode="w") as tar:
 
@@ -41,14 +51,22 @@ def write(store: Store, path: Path, keys: Collection[str]) -> int:
             if written.issuperset(map(blob_path, record.variant.blobs.values())):
                 with contextlib.suppress(FileNotFoundError, CorruptError):
                     add(record.file.path, store.read(record.file.path, use=False))
+        if shared := sorted(file.path for file in traces.files(store) if keys is None):
+            add(_LAST, _MORE)
+        for name in shared:
+            with contextlib.suppress(FileNotFoundError, CorruptError):
+                add(name, store.read(name, use=False))
         add(_LAST, b"")
-    return sum(name.startswith("keys/") for name in written)
+    return Counts(*(sum(n.startswith(kind) for n in written) for kind in ("keys/", "traces/")))
 
 
-def read(store: Store, path: Path, public_keys: Collection[str]) -> int:
-    """Returns the number of variants. A file with any fault adds nothing."""
-    blobs, variants = set(), []
+def read(store: Store, path: Path, public_keys: Collection[str]) -> Counts:
+    """A file with any fault adds nothing. A trace's signature is for its clients to check."""
+    blobs, variants, shared = set(), [], 0
     for name, data in _members(path):
+        if name.startswith("traces/"):
+            shared += 1
+            continue
         if name.startswith("blobs/"):
             blobs.add(digest(data))
             continue
@@ -60,9 +78,11 @@ def read(store: Store, path: Path, public_keys: Collection[str]) -> int:
     for name, data in _members(path):
         if name.startswith("blobs/"):
             store.put(data)
+        elif name.startswith("traces/"):
+            traces.publish(store, traces.name_in(name), data)
     for variant in variants:
         store.add(variant)
-    return len(variants)
+    return Counts(len(variants), shared)
 
 
 def _members(path: Path) -> Iterator[tuple[str, bytes]]:
@@ -71,13 +91,15 @@ def _members(path: Path) -> Iterator[tuple[str, bytes]]:
         with tarfile.open(path) as tar:
             for place, member in enumerate(tar):
                 file = tar.extractfile(member) if member.isreg() else None
-                if file is None or not 0 <= member.size <= MAX_BLOB:
+                most = MAX_TRACE if member.name.startswith("traces/") else MAX_BLOB
+                if file is None or not 0 <= member.size <= most:
                     raise FormatError(f"{path} holds {member.name!r:.80}, which no store does")
                 data = file.read()
                 if place == 0:
                     _check_version(path, member.name, data)
-                elif member.name == _LAST:
-                    return
+                elif member.name == _LAST and data in (b"", _MORE):
+                    if not data:
+                        return
                 elif _PATH.fullmatch(member.name) and member.name.endswith(digest(data)):
                     yield member.name, data
                 else:

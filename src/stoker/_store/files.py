@@ -18,6 +18,10 @@ class File(NamedTuple):
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 
+    @property
+    def is_partial(self) -> bool:
+        return self.name.startswith(".")
+
 
 class Files(Protocol):
     """Paths are relative, with slashes. A missing file is an OSError."""

@@ -1,4 +1,5 @@
-"""The store: `blobs/<xx>/<digest>`, `keys/<key>/<digest>` and `requests/<key>/<digest>`.
+"""The store: `blobs/<xx>/<digest>`, `keys/<key>/<digest>`, `requests/<key>/<digest>` and
+`traces/<name>/<time>-<digest>`.
 
 Every file is named by the digest of its contents, written atomically and verified when read, so
 any number of processes can share a store without locks.
@@ -27,7 +28,7 @@ from stoker._store.files import File, Files, Folder
 ABANDONED_SECONDS = 3600
 # After this many, the rest will not be removed either.
 _MAX_REFUSALS = 8
-_KINDS = ("blobs", "keys", "requests")
+_KINDS = ("blobs", "keys", "requests", "traces")
 # What else a home holds. All of it counts towards the cap, but a profile is the user's own work.
 _CACHES, _KEPT = ("traces", "checks"), ("profiles",)
 
@@ -45,6 +46,10 @@ def open_store(place: str | Path, max_size: int) -> "Store":
 
 def blob_path(name: str) -> str:
     return f"blobs/{name[:2]}/{name}"
+
+
+def digest_in(path: str) -> str:
+    return path[-64:]
 
 
 class Store:
@@ -69,7 +74,11 @@ class Store:
     def add(self, variant: Variant) -> None:
         """Publish a variant, whose blobs are stored already."""
         record = to_json(variant)
-        self._write(f"keys/{variant.parts.key}/{digest(record)}", record)
+        self.keep(f"keys/{variant.parts.key}/{digest(record)}", record)
+
+    def keep(self, path: str, data: bytes) -> None:
+        """Write a file that is of use at once, and keep to the cap."""
+        self._write(path, data)
         if self._room < 0:
             self.trim()
 
@@ -115,7 +124,7 @@ class Store:
         return sum(file.size for file in (*self.walk(), *self._beside(_CACHES + _KEPT)))
 
     def count(self) -> int:
-        return sum(not file.name.startswith(".") for file in self.files.walk("keys"))
+        return sum(not file.is_partial for file in self.files.walk("keys"))
 
     def trim(self) -> str | None:
         """Remove the least recently used files until the store and its home are within the cap.
@@ -126,8 +135,7 @@ class Store:
         goal = self.max_size if total <= self.max_size else self.max_size * 9 // 10
         refusals: list[str] = []
         for file in files:
-            partial = file.name.startswith(".")
-            due = file.used < time.time() - ABANDONED_SECONDS if partial else total > goal
+            due = file.used < time.time() - ABANDONED_SECONDS if file.is_partial else total > goal
             if due and len(refusals) < _MAX_REFUSALS:
                 holder = self._home if self._home and file in caches else self.files
                 refusal = holder.remove(file.path)
@@ -144,7 +152,7 @@ class Store:
 
     def read(self, path: str, use: bool = True) -> bytes:
         """A file's bytes. One that does not match its name is removed."""
-        data, name = self.files.read(path, use), path.rpartition("/")[2]
+        data, name = self.files.read(path, use), digest_in(path)
         if digest(data) != name:
             self.files.remove(path)
             raise CorruptError(f"the stored file {name[:12]} is corrupt or truncated")

@@ -11,7 +11,7 @@ from stoker._protocol import signing
 from stoker._protocol.key import digest
 from stoker._protocol.messages import Variant, from_json
 from stoker._store.files import File
-from stoker._store.store import ABANDONED_SECONDS, Store, blob_path
+from stoker._store.store import ABANDONED_SECONDS, Store, blob_path, digest_in
 
 
 class Record(NamedTuple):
@@ -35,11 +35,11 @@ def records(store: Store) -> Iterator[Record]:
 
 def faults(store: Store, public_keys: Collection[str]) -> dict[str, str]:
     """What is wrong with each bad file. Nothing is changed."""
-    found, files = {}, [file for file in store.walk() if not file.name.startswith(".")]
+    found, files = {}, [file for file in store.walk() if not file.is_partial]
     for file in files:
         try:
             data = store.files.read(file.path, use=False)
-            if digest(data) != file.name:
+            if digest(data) != digest_in(file.path):
                 found[file.path] = "corrupt or truncated"
             elif file.path.startswith("keys/"):
                 from_json(data, Variant)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from stoker._errors import BuildError, CorruptError, FormatError, UnreachableError
 from stoker._protocol import messages
 from stoker._protocol.key import digest
-from stoker._protocol.messages import BuildStatus, Health, Lookup, Refusal, Variant
+from stoker._protocol.messages import BuildStatus, Health, Lookup, Refusal, Traces, Variant
 from stoker._settings import Settings
 
 if TYPE_CHECKING:
@@ -62,6 +62,19 @@ class Client:
             raise CorruptError(f"an artifact from {self.name} is corrupt, truncated or gone")
         return data
 
+    def traces(self, name: str) -> list[str]:
+        return self._parse(self._request("GET", f"/v1/traces/{name}"), Traces).traces
+
+    def trace(self, name: str, id: str) -> bytes | None:
+        data = self._request("GET", f"/v1/traces/{name}/{id}")
+        if data is not None and digest(data) != id:
+            raise CorruptError(f"a trace from {self.name} is corrupt or truncated")
+        return data
+
+    def publish(self, name: str, data: bytes) -> None:
+        if self._request("PUT", f"/v1/traces/{name}/{digest(data)}", data) is None:
+            raise BuildError(f"{self.name} does not keep traces; upgrade it")
+
     def _parse(self, data: bytes | None, kind: type[T]) -> T:
         try:
             return messages.from_json(data or b"", kind)
@@ -76,7 +89,7 @@ class Client:
             raise UnreachableError(f"{self.name} answered 503, and asked to be left alone for now")
         time.sleep(max(left, 0))
         status, data, seconds, _ = self.transport.exchange(method, path, body, TIMEOUT + wait)
-        if status in (200, 202):
+        if status in (200, 202, 204):
             return data
         if status == 404:
             return None
@@ -90,8 +103,8 @@ class Client:
             if status == 413:
                 cause = (
                     f"a proxy in front of it limits the size of a request. Allow"
-                    f" {messages.MAX_BODY >> 20} MiB there, which for nginx is"
-                    f" `client_max_body_size {messages.MAX_BODY >> 20}m`"
+                    f" {messages.MAX_TRACE >> 20} MiB there, which for nginx is"
+                    f" `client_max_body_size {messages.MAX_TRACE >> 20}m`"
                 )
         cause += f"; {_ADVICE[status]}" if status in _ADVICE else ""
         final = status in (400, 413, 422)
