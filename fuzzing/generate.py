@@ -72,7 +72,7 @@ def _drawn(b: Builder, flavour: Flavour, features: Collection[str]) -> Program:
         [kind] = b.choices(KINDS, frequencies)
         b.attempt(kind.draw, kind.accuracy, kind.writes)
     used = {name for step in b.steps for name in _READ.findall(step.text)}
-    # Tracing drops what nothing uses, along with its errors, so all of that is returned.
+    # A result that nothing uses could be wrong unnoticed, so all of that is returned.
     outputs = [s.name for s in b.steps if s.name and (s.name not in used or b.chance(0.1))]
     outputs += [s.operands()[0] for s in b.steps if not s.name and s.text[0] == "v"]
     lists = [s.text.partition("]")[0] for s in b.steps if s.text.startswith("torch._foreach")]

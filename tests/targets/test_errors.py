@@ -45,6 +45,27 @@ def test_one_bad_index_among_many(name):
         torch.testing.assert_close(compiled(ids), function(ids))
 
 
+def all_unused(kind, i, w):
+    picked = torch.where(kind == torch.arange(8)[:, None], i, 1)
+    w[picked[0]], w.index_select(0, picked[1]), F.embedding(picked[2], w), w.take(picked[3] * 64)
+    F.cross_entropy(w[:, :1].T.expand(len(i), 50), picked[4]), 7 // (picked[5] - 50)
+    torch.zeros(50).scatter(0, picked[6], 1.0)
+    return torch.zeros_like(w.gather(0, picked[7, :, None])) + w.sum()
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_an_operator_whose_result_is_unused(gradients):
+    compiled, w = native(all_unused), TABLE.clone().requires_grad_(gradients)
+    good, bad = torch.tensor([3, 4]), torch.tensor([3, 50])
+    for kind in torch.arange(8):
+        with only_native_calls():
+            torch.testing.assert_close(result := compiled(kind, good, w), all_unused(kind, good, w))
+            if gradients:
+                assert (torch.autograd.grad(result.sum(), w)[0] == 2).all()
+        expected, actual = (outcome(lambda i: f(kind, i, w), bad) for f in (all_unused, compiled))  # noqa: B023
+        assert actual is expected and isinstance(expected, type), kind
+
+
 def test_an_eager_kernel_that_raises():
     compiled = native(lambda a: torch.linalg.cholesky(a * 2))
     with only_native_calls():

@@ -15,7 +15,7 @@ from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 
 from stoker._torch import lost_checks, numbers, strides, versions
-from stoker._torch.patches import for_good
+from stoker._torch.patches import applied, for_good
 
 MISTRACED = "it writes through a view from `unfold`, which torch traces wrongly"
 
@@ -161,6 +161,7 @@ def run(
         # Eager's backward pass keeps float32 where the forward pass switched autocast off.
         settings.patch(backward_pass_autocast="off"),
         lost_checks.kept(),
+        applied([lost_checks.of_unused_results]),
     ):
         return compiler(module, inputs)
 

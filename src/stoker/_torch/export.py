@@ -15,6 +15,7 @@ from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 
 from stoker._errors import UnsupportedError
 from stoker._torch import aot, fakes, lost_checks
+from stoker._torch.patches import applied
 from stoker._torch.symbols import Shapes
 
 
@@ -35,6 +36,7 @@ def functionalised(
         with (
             _ignore_backend_decomps(),
             lost_checks.kept(),
+            applied([lost_checks.of_unused_results]),
             inductor_config.patch(fallback_random=True),
             functorch_config.patch(enable_autograd_cache=False),
             torch._guards.tracing(TracingContext(mode)),

@@ -82,6 +82,7 @@ def tracing() -> Iterator[None]:
             Patch(owner, (name,), functools.partial(_around, hook))
             for owner, name, hook in (
                 (OutputGraph, "create_proxy", _operator),
+                (OutputGraph, "remove_node", _unless_indexing),
                 (OutputGraph, "init_ambient_guards", _guard_orders),
                 (variables.NumpyVariable, "call_function", _numpy),
                 (SideEffects, "get_variable_cls", _instantiate),
@@ -104,6 +105,13 @@ def tracing() -> Iterator[None]:
 def _built_in_type(variable: Any) -> type:
     """Its class, or the first base of that which is written in C."""
     return next(kind for kind in variable.python_type().__mro__ if kind.__flags__ & _IMMUTABLE_TYPE)  # type: ignore[no-any-return]
+
+
+def _unless_indexing(remove: Any, output: Any, node: torch.fx.Node) -> None:
+    """An unused `x[index]` may still be out of range."""
+    given = (each.meta.get("example_value") for each in node.all_input_nodes)
+    if node.target is not operator.getitem or sum(map(torch.is_tensor, given)) < 2:
+        remove(output, node)
 
 
 def _around(hook: Any, stock: Any) -> Any:
