@@ -318,3 +318,16 @@ def test_gradients_are_traced_after_dynamo_and_autograd_have_run_in_the_process(
         print(json.dumps([x.grad.tolist(), stats.native_calls, stats.failures]))
     """)
     assert found == [[3.0] * 3, 2, 0]
+
+
+@pytest.mark.parametrize("at_the_result", [False, True])
+def test_only_a_gradient_at_a_result_runs_the_forward_pass_again(at_the_result):
+    def scored(x, w):
+        return (logits := x @ w), logits.square().mean()
+
+    found, x = [], torch.randn(3, 4)
+    for run in (scored, stoker.compile(scored, options={"policy": "sync"})):
+        logits, loss = run(x, w := torch.ones(4, 2, requires_grad=True))
+        found.append(torch.autograd.grad(loss, [w, logits][: 1 + at_the_result]))
+    torch.testing.assert_close(*found)
+    assert stoker.stats().native_calls >= 1 and stoker.stats().eager_calls == at_the_result

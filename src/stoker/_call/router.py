@@ -122,6 +122,7 @@ class Router:
             return self._excused(reason, args, kwargs)
         if not hasattr(self.table, "folder"):
             self.table.folder = self._folder()
+            self.scheduler.shared.publish_folder(self.table.folder)
         traces: Iterable[Trace] = ()
         if self.table.has_unread or self.table.traces is not tried:
             traces = self.table.everything()

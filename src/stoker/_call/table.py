@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import pickle
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +12,7 @@ from stoker._log import failed, log
 from stoker._report.ledger import Row
 from stoker._settings import Settings
 from stoker._tracing import saved
-from stoker._tracing.record import Envelope
+from stoker._tracing.record import OF_OTHER_CODE, Envelope
 
 if TYPE_CHECKING:
     from stoker._call.trace import Trace
@@ -51,10 +50,17 @@ class Table:
 
         return Trace(envelope, self.row, self.settings, path, rehearsing)
 
+    def open_if_fresh(
+        self, envelope: Envelope, path: Path | None = None, rehearsing: bool = False
+    ) -> "Trace | None":
+        _import_modules(envelope)
+        return self.open(envelope, path, rehearsing) if envelope.fits() else None
+
     def everything(self) -> Iterator["Trace"]:
         """The loaded traces, and then the saved ones, each loaded only when it is reached."""
         if self._unread is None:
-            reads = (functools.partial(self._read, path) for path in saved.paths(self.folder))
+            paths = saved.paths(self.folder, ".trace", saved.SHARED)
+            reads = (functools.partial(self._read, path) for path in paths)
             unread = [Task("saved", self.row, read, _LOADING) for read in reads]
             with self._lock:
                 self._unread = self._unread or unread
@@ -79,22 +85,23 @@ class Table:
 
     def _read(self, path: Path) -> None:
         try:
-            envelope = saved.read(path)
+            envelope = saved.read(path, self.settings.public_keys)
         except FileNotFoundError:
             return
         except Exception as error:
             failed("saved trace", f"a saved trace is refused: {describe(error)}")
             return
-        if envelope.missing and not self.settings.waits:
+        if envelope is None:
+            log.info("stoker: no key in STOKER_PUBLIC_KEY has signed %s", path)
+        elif envelope.missing and not self.settings.waits:
             self._deferred.append((envelope, path))
         else:
             self._adopt(envelope, path)
 
     def _adopt(self, envelope: Envelope, path: Path) -> None:
         try:
-            _import_modules(envelope)
-            trace = self.open(envelope, path) if envelope.fits() else None
-        except (ImportError, LookupError, AttributeError, pickle.PickleError) as error:
+            trace = self.open_if_fresh(envelope, path)
+        except OF_OTHER_CODE as error:
             log.info("stoker: %s was saved for other code: %s", path, describe(error))
             return
         if trace is not None:

@@ -26,12 +26,12 @@ from stoker._native.dispatch import Dispatcher, Interpreted
 from stoker._native.gradients import Gradients
 from stoker._report.ledger import Label, Row
 from stoker._settings import Settings
-from stoker._supply.checks.examples import runs_unnoticed
+from stoker._supply.checks.examples import detached, runs_unnoticed
 from stoker._torch import modes
 from stoker._torch.guards import causes
 from stoker._tracing import saved
 from stoker._tracing.cases import Call
-from stoker._tracing.record import Declined, Envelope, Record
+from stoker._tracing.record import Declined, Envelope, Record, Traced
 
 _MAX_TWINS = 4
 
@@ -40,8 +40,8 @@ class Trace:
     def __init__(
         self, envelope: Envelope, row: Row, settings: Settings, path: Path | None, rehearsing: bool
     ) -> None:
-        """This runs the code in the envelope, so it is only for this user's own traces. A trace
-        that is `rehearsing` runs its graphs uncompiled."""
+        """This runs the code in the envelope, so it has to be the user's own or be vouched for. A
+        trace that is `rehearsing` runs its graphs uncompiled."""
         self.envelope, self._unused_file = envelope, path
         self.record: Record = _Unpickler(io.BytesIO(envelope.record)).load()
         self._graph = _Graph(self.record, row, settings, Interpreted if rehearsing else Dispatcher)
@@ -76,12 +76,25 @@ class Trace:
             return f"something that the earlier trace read is gone ({values[0]})"
         return causes.explained(marshal.loads(self.record.subjects)[line], values, names)
 
+    def example(self, call: Call) -> tuple[tuple[int, ...], list[Any] | None] | None:
+        """In a child: the sizes and inputs that the call gives its graph, if that takes them."""
+        stopping = {n: _stop for n, (kind, _) in self.record.globals.items() if kind == "graph"}
+        try:
+            types.FunctionType(self.run.__code__, self._scope | stopping)(*call)
+        except StopIteration as stop:
+            dispatcher, args = self._graph.dispatcher, [*stop.value, *self.record.forward.literals]
+            if self._graph.takes(stop.value):
+                is_checked = runs_unnoticed(graph := dispatcher.graph)
+                return dispatcher.read_symbols(args), detached(graph, args) if is_checked else None
+        return None
+
     def start_build(
-        self, function: Any, module: object, example: list[Any] | None, origin: str | None
+        self, function: Any, module: object, traced: Traced, origin: str | None
     ) -> None:
         """Ask for the code of the call that was traced. `module` is its first argument, if the
         function is the call of a module. Either is None if it has gone."""
-        dispatcher, symbols = self._graph.dispatcher, self.record.forward.symbols
+        dispatcher, example = self._graph.dispatcher, traced.example
+        symbols = traced.shared or self.record.forward.symbols
         runner.give_way()
         variants = dispatcher.bind()
         variants.row.origin = variants.row.origin or origin
@@ -153,8 +166,12 @@ class _Graph:
         graph = replace(graph, inputs=tuple(inputs))
         return self._maker(self.forward.role, self.forward.literals, graph)
 
+    def takes(self, args: Sequence[Any]) -> bool:
+        """Whether the inputs share memory as they did for the trace."""
+        return self._signature is None or self._signature(args) == self._traced
+
     def call(self, *args: Any) -> Sequence[Any]:
-        if self._signature is not None and self._signature(args) != self._traced:
+        if not self.takes(args):
             raise Declined(None)
         try:
             return self._run(args)
@@ -183,6 +200,10 @@ class _Graph:
         if results is None:
             raise Declined(self.dispatcher.resolver.row)
         return results  # type: ignore[no-any-return]
+
+
+def _stop(*args: Any) -> None:
+    raise StopIteration(args)
 
 
 def _dispatcher(

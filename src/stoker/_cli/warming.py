@@ -27,7 +27,7 @@ def run(script: Path, arguments: list[str]) -> int:
     native = wait()
     done.set()
     print(stats(), file=sys.stderr)
-    return 0 if native and not counts["missing_platforms"] else 1
+    return 0 if native and not counts["missing_platforms"] + counts["unpublished"] else 1
 
 
 def _show_progress(done: threading.Event) -> None:

@@ -122,7 +122,8 @@ class _Call:
 
     def is_looked_at(self, places: list[int]) -> bool:
         watched = (self.watched[place] for place in places)
-        return not autograd.will_run(self.bystander.grad_fn) or any(
+        is_usual = autograd.will_run(self.bystander.grad_fn) or autograd.wants_only_leaves()
+        return not is_usual or any(
             hooks or getattr(result(), "retains_grad", False) for result, hooks in watched
         )
 

@@ -19,6 +19,8 @@ COUNTERS = {
     "builds": "Builds that were asked for and not already stored.",
     "failures": "Faults, each of which also gave a warning.",
     "bytes_sent": "Bytes of compressed requests.",
+    "shared_traces": "Traces and findings of graph breaks that came from the server.",
+    "published_traces": "Traces and findings of graph breaks that were sent to the server.",
 }
 
 
@@ -66,9 +68,12 @@ class Stats:
     failures: int
     bytes_sent: int
     graphs: tuple[GraphStats, ...]
+    shared_traces: int = 0
+    published_traces: int = 0
 
     def __repr__(self) -> str:
-        text = table([list(COUNTERS), [f"{getattr(self, name):,}" for name in COUNTERS]])
+        names = [name for name in COUNTERS if getattr(self, name) or not name.endswith("_traces")]
+        text = table([names, [f"{getattr(self, name):,}" for name in names]])
         hardware = list(dict.fromkeys(p.hardware for g in self.graphs for p in g.predictions))
         rounds = any(graph.precision != "full" for graph in self.graphs)
         # Predictions take no account of rounding.

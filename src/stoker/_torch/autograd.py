@@ -3,6 +3,7 @@
 import collections
 import importlib
 import pickle
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,23 @@ this_pass: Callable[[], int] = _C._current_graph_task_id
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 will_run: Callable[[Any], bool] = _C._will_engine_execute_node
 _CHECKPOINT = "torch.ops.higher_order.tag_activation_checkpoint("
+
+
+def wants_only_leaves() -> bool:
+    """Whether the pass that has called this `backward` asks for gradients of leaves alone.
+
+    The engine does not tell, but its caller's arguments do. That is the frame just below autograd's
+    call of the function, unless a GPU's thread or C++ has begun the pass, and then this is false.
+    """
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_globals is not vars(torch.autograd.function):
+        frame = frame.f_back
+    while frame and frame.f_globals is vars(torch.autograd.function):
+        frame = frame.f_back
+    if not frame or frame.f_code is not torch.autograd.graph._engine_run_backward.__code__:
+        return False
+    wanted = frame.f_locals["args"][3]
+    return all(isinstance(each, torch.Tensor) and each.is_leaf for each in wanted)
 
 
 def hooks_of(result: torch.Tensor) -> dict[int, Any]:

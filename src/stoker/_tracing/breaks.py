@@ -7,6 +7,7 @@ stale one costs speed and never a result, so it is keyed loosely.
 import itertools
 import sys
 import types
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +81,15 @@ def read(folder: Path, call: Call) -> Break | None:
         found = msgspec.json.decode((file := _path(folder, call)).read_bytes(), type=Break)
     except (OSError, ValueError, msgspec.DecodeError):
         return None
-    sources = source_digests(name for name in found.sources if name in sys.modules)
-    if any(found.sources[name] != now for name, now in sources.items()):
-        return None
     saved.mark_used(file)
-    return found
+    return _if_fresh(found)
+
+
+def among(offered: Mapping[str, Break], folder: Path, call: Call) -> Break | None:
+    found = offered and offered.get(_path(folder, call).name)
+    return _if_fresh(found) if found else None
+
+
+def _if_fresh(found: Break) -> Break | None:
+    sources = source_digests(name for name in found.sources if name in sys.modules)
+    return found if sources.items() <= found.sources.items() else None

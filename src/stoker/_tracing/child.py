@@ -1,17 +1,18 @@
 """What a tracing child does with its copy of a call."""
 
+import contextlib
 import os
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
 
 from stoker._errors import CallerOnlyError, GraphBreakError, UnsupportedError, describe
 from stoker._torch import cuda
-from stoker._tracing import breaks, causes, saved
+from stoker._tracing import breaks, causes, saved, shared
 from stoker._tracing.cases import Call
-from stoker._tracing.record import Envelope, Subject, Traced
+from stoker._tracing.record import OF_OTHER_CODE, Envelope, Subject, Traced
 
 if TYPE_CHECKING:
     from stoker._call.table import Table
@@ -31,15 +32,18 @@ class Order:
     newer: list[Envelope]
     # How many traces in a row were made for this very case.
     repeats: int
+    offers: shared.Offers
 
 
 def answer(
     table: "Table", subject: Subject, call: Call, tensors: list[torch.Tensor], order: Order
 ) -> Traced:
     try:
-        if any(not each.missing and table.open(each).holds(*call) for each in order.newer):
+        if any((trace := _opened(table, each)) and trace.holds(*call) for each in order.newer):
             return Traced()
-        return _traced(table, subject, call, tensors, order)
+        if isinstance(found := _offered(table, subject, call, order.offers), Traced):
+            return found
+        return replace(_traced(table, subject, call, tensors, order), unshared=found)
     except (MemoryError, ChildProcessError):
         raise
     except UnsupportedError as error:
@@ -51,6 +55,28 @@ def answer(
         traced = _refusal(table, subject, call, fault)
         traced.traceback, traced.file = traceback.format_exc(), None
         return traced
+
+
+def _opened(table: "Table", envelope: Envelope) -> "Trace | None":
+    with contextlib.suppress(*OF_OTHER_CODE):
+        return table.open_if_fresh(envelope, rehearsing=True)
+    return None
+
+
+def _offered(table: "Table", subject: Subject, call: Call, offers: shared.Offers) -> Traced | str:
+    """What the server has for the call, or else why it has nothing."""
+    if not subject.fullgraph and (found := breaks.among(offers.breaks, table.folder, call)):
+        return Traced(broken=found, file=breaks.file_of(table.folder, call, found), shared=())
+    others = []
+    for envelope, file in offers.traces:
+        if (trace := _opened(table, envelope)) and trace.holds(*call):
+            if taken := trace.example(call):
+                return Traced(envelope, file=file, shared=taken[0], example=taken[1])
+        elif trace:
+            others.append(trace)
+    if cause := causes.of_a_miss(others, call, subject.inner):
+        return f"the server's trace does not fit: {cause}"
+    return offers.lack or shared.STALE * bool(offers.traces or offers.breaks)
 
 
 def _traced(
@@ -76,7 +102,7 @@ def _traced(
         cause := rehearsal.in_twin(lambda: _after(trace, call, subject))
     ):
         reason = f"each call changes what the next one reads, and would need a trace: {cause}"
-    elif table.settings.verify is not False:
+    elif table.settings.verify is not False or table.settings.publish_key:
         difference = rehearsal.difference(call, trace.run, tensors, traced.reads_threads)
         reason = difference and f"torch traces it wrongly: {difference}"
     if reason:

@@ -1,5 +1,6 @@
 """A trace as it is saved: guards, Dynamo's bytecode and the graph, with no user's tensor."""
 
+import pickle
 import sys
 import types
 from collections.abc import Iterable
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
     from stoker._native.gradients import Plan
 
 # Raise this when a record, or anything that it pickles, changes. Older ones are then ignored.
-VERSION = 5
+VERSION = 6
+# What loading a trace raises if it was made for other code.
+OF_OTHER_CODE = (ImportError, LookupError, AttributeError, pickle.PickleError)
 # How a global of the traced frame is found again.
 Global = tuple[Literal["module", "builtins", "graph", "value"], Any]
 
@@ -79,6 +82,8 @@ class Envelope:
     # The digest of each source file that tracing entered, by its module.
     sources: dict[str, str]
     record: bytes
+    # Why it may not leave this machine.
+    private: str | None = None
 
     @property
     def missing(self) -> list[str]:
@@ -129,6 +134,9 @@ class Traced:
     traceback: str | None = None
     # Set in place of a refusal where the function is to run as Python.
     broken: Break | None = None
+    # For the server's trace, the sizes at which it serves this call. Otherwise, why none does.
+    shared: tuple[int, ...] | None = None
+    unshared: str | None = None
     # Why no trace of it is any use, wherever it is made.
     untraceable: str | None = None
 

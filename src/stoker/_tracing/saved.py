@@ -1,16 +1,19 @@
-"""Traces on disk, in `STOKER_HOME/traces`. They hold code, so only this user's own are read."""
+"""Traces on disk, in `STOKER_HOME/traces`. They hold code, so one is read only if it is this user's
+own, or if a key of the user's has signed it."""
 
 import contextlib
 import hashlib
 import os
 import pickle
+import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from stoker import _settings
 from stoker._errors import CorruptError, StokerError
 from stoker._paths import write_atomically
+from stoker._protocol import signing
 from stoker._settings import Settings
 from stoker._torch import versions
 from stoker._tracing import record
@@ -18,22 +21,38 @@ from stoker._tracing.record import Envelope
 
 # For one function. The least recently used go first.
 MAX_FILES = 64
+# The suffix of a trace from a server, which keeps its signature.
+SHARED = ".shared"
 
 
 def folder(home: Path, identity: str) -> Path:
-    parts = (identity, sys.version, versions.build(), record.VERSION)
-    return home / "traces" / hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    python = (platform.python_version(), sys.implementation.cache_tag, platform.machine())
+    parts = (identity, python, versions.build(), record.VERSION)
+    return home / "traces" / hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def paths(place: Path, suffix: str = ".trace") -> list[Path]:
+def paths(place: Path, *suffixes: str) -> list[Path]:
     """The most recently used first."""
     try:
-        return sorted(place.glob(f"*{suffix}"), key=lambda path: -path.stat().st_mtime)
+        found = (path for path in place.iterdir() if path.suffix in suffixes)
+        return sorted(found, key=lambda path: -path.stat().st_mtime)
     except OSError:
         return []
 
 
-def read(path: Path) -> Envelope:
+def read(path: Path, keys: Collection[str]) -> Envelope | None:
+    """None for a server's trace that none of the keys vouches for any longer."""
+    if path.suffix != SHARED:
+        data = own_bytes(path)
+    elif opened := unsealed(path.parent, path.read_bytes(), keys):
+        data = opened[1]
+    else:
+        return None
+    envelope: Envelope = pickle.loads(data)
+    return envelope
+
+
+def own_bytes(path: Path) -> bytes:
     with open(path, "rb") as file:
         for each, info in [(path, os.fstat(file.fileno())), *_folders(path)]:
             if info.st_uid not in (os.geteuid(), 0):
@@ -41,12 +60,26 @@ def read(path: Path) -> Envelope:
             if info.st_mode & 0o022:
                 raise StokerError(f"{each} can be written by others; run chmod go-w on it")
         data = file.read()
-    if _name(data) != path.name:
+    if path.suffix == ".trace" and _name(data) != path.name:
         with contextlib.suppress(OSError):
             path.unlink()
         raise CorruptError(f"{path} is corrupt")
-    envelope: Envelope = pickle.loads(data)
-    return envelope
+    return data
+
+
+def sealed(path: Path, data: bytes, key: signing.Signer) -> bytes:
+    """A signature, the file's name, a newline and its bytes. The folder's name is signed too."""
+    body = f"{path.name}\n".encode() + data
+    return key.vouch("trace", path.parent.name.encode() + body) + body
+
+
+def unsealed(place: Path, data: bytes, keys: Collection[str]) -> tuple[str, bytes] | None:
+    """The file's name and bytes, if one of the keys signed them for this folder."""
+    signature, body = data[: signing.SIGNATURE_BYTES], data[signing.SIGNATURE_BYTES :]
+    if not keys or not signing.is_vouched("trace", place.name.encode() + body, signature, keys):
+        return None
+    name, _, content = body.partition(b"\n")
+    return name.decode(), content
 
 
 def mark_used(path: Path) -> None:

@@ -5,6 +5,7 @@ import functools
 import time
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +19,7 @@ from stoker._tracing import cases, causes, child, saved
 from stoker._tracing.cases import Call, Case
 from stoker._tracing.findings import Findings, remember
 from stoker._tracing.record import Envelope, Subject, Traced
+from stoker._tracing.shared import Offers, Shared
 
 if TYPE_CHECKING:
     from stoker._call.table import Table
@@ -84,6 +86,7 @@ class Scheduler:
     def __init__(self, table: "Table", function: Any, subject: Subject, findings: Findings) -> None:
         self.table, self.row, self.subject, self.findings = table, table.row, subject, findings
         self._function = _weakly(function)
+        self.shared = Shared(self.row.name, table.settings)
         # For each structure of arguments: its first case, and the sizes that have varied since.
         self._seen: dict[int, tuple[Case, frozenset[int]]] = {}
         self._has_looked_ahead = False
@@ -134,7 +137,10 @@ class Scheduler:
 
     def trace(self, snapshot: Snapshot) -> None:
         if snapshot.order is None:
-            snapshot.order = self._order(snapshot)
+            offers = self.shared.offers(self.table.folder)
+            if snapshot.done:
+                return
+            snapshot.order = self._order(snapshot, offers)
             snapshot.doing = snapshot.doing.replace("waits for its turn to be", "is being")
             snapshot.child.tell(snapshot.order)
         try:
@@ -152,6 +158,10 @@ class Scheduler:
         if snapshot.done or unwanted or (snapshot.ahead and not traced.envelope):
             return
         self._save(traced)
+        if traced.shared is not None:
+            count("shared_traces")
+        elif traced.file:
+            self.shared.publish(traced.file)
         self.findings.take(traced, snapshot.case, snapshot.grad)
         if traced.envelope:
             self._adopt(traced.envelope, traced, snapshot)
@@ -162,12 +172,14 @@ class Scheduler:
             # Those that found no room are most likely like this one.
             self.row.reasons.pop("room", None)
 
-    def _order(self, snapshot: Snapshot) -> child.Order:
+    def _order(self, snapshot: Snapshot, offers: Offers) -> child.Order:
         case = snapshot.case
         varying = self._seen.get(case.structure, (case, frozenset()))[1]
         newer = [t.envelope for t in self.table.traces if id(t) not in snapshot.known]
         varying = frozenset(range(len(case.sizes))) if self.subject.dynamic else varying
-        return child.Order(varying, self.table.history, newer, self.findings.repeats(case))
+        loaded = [trace.envelope for trace in self.table.traces]
+        offers = replace(offers, traces=[each for each in offers.traces if each[0] not in loaded])
+        return child.Order(varying, self.table.history, newer, self.findings.repeats(case), offers)
 
     def _save(self, traced: Traced) -> None:
         settings = self.table.settings
@@ -180,14 +192,16 @@ class Scheduler:
                 failed(message, message)
 
     def _adopt(self, envelope: Envelope, traced: Traced, snapshot: Snapshot) -> None:
-        count("traces")
+        count("traces", traced.shared is None)
         trace = self.table.open(envelope)
         runner.give_way()
         # A decoder's first step is no surprise after its prompt.
         roles, origin = {other.record.forward.role for other in self.table.traces}, None
-        if snapshot.cause and trace.record.forward.role in roles:
+        if snapshot.cause and trace.record.forward.role in roles and traced.shared is None:
             origin = f"it was traced again{_places.at(self.row.where)}, because {snapshot.cause}"
-        trace.start_build(self._function(), snapshot.module(), traced.example, origin)
+        elif traced.unshared:
+            origin = f"it was traced here, because {traced.unshared}"
+        trace.start_build(self._function(), snapshot.module(), traced, origin)
         self.table.history = trace.record.history
         self.table.put_first(trace)
 

@@ -23,7 +23,7 @@ from stoker._torch import patches, symbols
 from stoker._torch.dynamo import appends, calls, decoders
 from stoker._torch.guards import assumptions, conditions, identity
 from stoker._torch.guards.reads import Reads
-from stoker._tracing import frame, reach
+from stoker._tracing import frame, privacy, reach
 from stoker._tracing.backend import Backend
 from stoker._tracing.record import (
     Envelope,
@@ -126,7 +126,7 @@ def _trace(
         constants=writer.constants,
         subjects=marshal.dumps(writer.lines.subjects),
         fingerprints=writer.fingerprints,
-        bytecode=marshal.dumps(output.bytecode.replace(co_consts=())),
+        bytecode=marshal.dumps(output.bytecode.replace(co_consts=(), co_filename="<stoker trace>")),
         bytecode_constants=tuple(map(_checked_constant, output.bytecode.co_consts)),
         globals=found,
         history=output.history,
@@ -143,7 +143,9 @@ def _trace(
     sources = source_digests(modules_in({code.co_filename for code in writer.traced_code}))
     needed = writer.modules | pickler.modules | named | sources.keys()
     modules = sorted(name for name in needed if name.partition(".")[0] != "stoker")
-    envelope = Envelope(modules, library_versions(modules), sources, buffer.getvalue())
+    data, results = buffer.getvalue(), record.bytecode_constants
+    private = privacy.of_a_trace(data, results, writer.traced_code, reads.environment, modules)
+    envelope = Envelope(modules, library_versions(modules), sources, data, private)
     traced = Traced(envelope, reads.local, None, writer.reads_threads, backend.example)
     return traced, backend.graph, backend.lists
 

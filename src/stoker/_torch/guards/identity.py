@@ -150,6 +150,15 @@ def is_literal(value: object) -> bool:
     return type(value) in (*_PLAIN, torch.dtype, torch.device, torch.Size)
 
 
+def is_private(value: object) -> bool:
+    """Whether it is or holds text that a trace may keep only as a digest: all but a short word."""
+    if type(value) in (tuple, list, set, frozenset):
+        return any(map(is_private, value))  # type: ignore[call-overload]
+    if type(value) is not str:
+        return type(value) is bytes
+    return not re.fullmatch(r"[\w+-]{0,24}", value) or value in os.environ.values()
+
+
 def _home(value: object) -> str:
     owner = getattr(value, "__objclass__", value) if inspect.isroutine(value) else value
     routine = inspect.isroutine(value) or isinstance(value, type)

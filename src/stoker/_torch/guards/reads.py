@@ -130,6 +130,8 @@ class Reads:
         self.addresses: set[int] = set()
         # The name by which the traced code asked about GPUs.
         self.about_gpus: str | None = None
+        # The names of the environment's variables that it read.
+        self.environment: list[str] = []
         self._variables: list[Any] = []
 
     def assume(self, form: str, *objects: Any, what: str) -> None:
@@ -262,7 +264,8 @@ class Reads:
         self._note_gpus(function)
         if function.__qualname__.startswith("_Environ."):
             if function.__name__ == "__getitem__" and args[-1].is_python_constant():
-                name = _quoted(args[-1].as_python_constant())
+                self.environment.append(args[-1].as_python_constant())
+                name = _quoted(self.environment[-1])
                 if "CUDA_VISIBLE_DEVICES" in name:
                     self.about_gpus = "CUDA_VISIBLE_DEVICES"
                 self.assume(f"environ.get({name})", what=name)

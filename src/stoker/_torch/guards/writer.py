@@ -134,9 +134,10 @@ class Writer:
         """The condition that the expression still gives the like of this value."""
         if value is None or type(value) is bool:
             return f"({expression}) is {value}"
-        if type(value) is tuple and all(type(item) is str for item in value):
+        is_plain = identity.is_literal(value) and not identity.is_private(value)
+        if is_plain and type(value) is tuple and all(type(item) is str for item in value):
             return f"({expression}) == {value!r}"
-        if identity.is_literal(value):
+        if is_plain:
             return f"exactly({expression}, {self.constant(value)})"
         return f"{self.constant(conditions.Unchanged(identity.fingerprint(value)))}({expression})"
 
@@ -147,7 +148,8 @@ class Writer:
     def _require(self, condition: str, value: Value) -> None:
         example, source = (value.arguments.get(name) for name in ("example_value", "source"))
         if value.variable:
-            about = ("value", str(source), causes.brief(example))
+            is_hidden = type(example) is str and identity.is_private(example)
+            about = ("value", str(source), "another text" if is_hidden else causes.brief(example))
             self.lines.require(condition, about, value.variable)
         else:
             self.lines.require(condition, _ABOUT_MODES)
@@ -302,6 +304,8 @@ class Writer:
                 self._same(f"type({variable})", _with_id(first, type(example)), value)
             case "id_match":
                 self._same(variable, _with_id(first, example), value)
+            case "equals_match" if identity.is_private(first):
+                return self.unchanged(variable, first)
             case "equals_match" if type(first) in (int, str):
                 return f"type({variable}) is {type(first).__name__} and {variable} == {first!r}"
             case "equals_match" if type(first) is float and first:
