@@ -75,7 +75,8 @@ def _beyond_rounding(
     with contextlib.suppress(RuntimeError, IndexError, AssertionError):
         wide = program.in_float64(*arguments())
         if [each.shape for each in wide] == [each.shape for each in expected]:
-            exact = wide
+            # In float64, padding is multiplied by an infinite weight, and in float32 it is skipped.
+            exact = [w.where(w.isfinite() | ~e.isfinite(), e) for w, e in zip(wide, expected)]
 
     def remaining(runs: list[Sequence[Tensor]]) -> dict[int, Tensor]:
         left = {}

@@ -509,10 +509,19 @@ def test_compared_bools():
             torch.fmax(n > 0, mask),
             (n > 1) <= mask,
             (ones < 0) != (ones > 0),
+            torch.maximum(mask.isinf(), mask.isinf().roll(1)),
             F.pad(n.int() > 0, (20, 3)),
         )
 
     assert_same(compared, [torch.randint(-3, 3, (70,), dtype=torch.int8), torch.rand(70) > 0.5])
+
+    def written(mask, w):
+        empty = torch.full_like(mask, 0)
+        product = F.linear(empty * 32, w)
+        empty[1:, 1:3] = mask[1:, 1:3]
+        return empty, product
+
+    assert_same(written, [torch.rand(32, 4) > 0.5, torch.ones(8, 4, dtype=torch.int64)])
 
 
 def test_bytes_of_bools():

@@ -192,7 +192,9 @@ def with_one_mask_type(masked: Method) -> Any:
             if result.dtype != torch.bool or not result.is_vec:
                 return result
             code = kernel._get_mask_cast(result, torch.float32)
-            cast = kernel.cse.generate(kernel.compute, code, dtype=torch.bool)
+            cast = kernel.cse.generate(kernel.compute, code)
+            # It may be an earlier variable with the same code, which was given no dtype.
+            cast.dtype = torch.bool
             cast.update_on_args("to_dtype", (result,), {})
             return cast
 
@@ -201,15 +203,15 @@ def with_one_mask_type(masked: Method) -> Any:
     return staticmethod(spell)
 
 
-@patching(SymPyValueRangeAnalysis, "eq")
+@patching(SymPyValueRangeAnalysis, "eq", "minimum", "maximum")
 def unknown_for_bools(bound: Method) -> Any:
     """The analysis of ranges would ask sympy whether one truth value is above another."""
 
-    def equal(a: Any, b: Any) -> Any:
+    def of_two(a: Any, b: Any) -> Any:
         are_bools = any(ValueRanges.wrap(each).is_bool for each in (a, b))
         return ValueRanges.unknown_bool() if are_bools else bound(a, b)
 
-    return staticmethod(equal)
+    return staticmethod(of_two)
 
 
 @patching(symbolic_shapes, "_maybe_evaluate_static_worker")
