@@ -10,9 +10,11 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks import client
+from benchmarks.fleet import fleet
 from benchmarks.harness import Lab, laboratory, median, spread, table
 from benchmarks.models import MINILM, MPNET, SMOLLM2, SUITE
 from benchmarks.programs import PROGRAMS
+from benchmarks.training import STEPS
 
 RELEASE = "e6930ed"
 
@@ -332,7 +334,7 @@ def release(lab: Lab, options: argparse.Namespace) -> None:
     subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
     old, rows = {"PYTHONPATH": f"{folder}/src"}, []
     with laboratory(**old) as theirs:
-        for name in options.model or client.CALLS:
+        for name in options.model or (*client.CALLS, *PROGRAMS):
             found = client.in_turns(name, [lab.environment(), theirs.environment(**old)])
             for threads, (ours, released) in found.items():
                 cells = _quartiles({"this code": ours, "the release": released}, digits=3)
@@ -391,8 +393,14 @@ def bundles(lab: Lab, options: argparse.Namespace) -> None:
 
 
 def training(lab: Lab, options: argparse.Namespace) -> None:
-    """A fine-tuning step."""
-    table("A training step of MiniLM, in milliseconds", [_quartiles(lab.probe("training"))])
+    """Training steps, over eager's time."""
+    rows = []
+    for name in options.model or STEPS:
+        for threads, times in lab.probe("training.step", name).items():
+            shares = (times[each][1] / times["eager"][1] for each in ("backend", "stoker.compile"))
+            over = {"over eager": ", ".join(f"{share:.2f}x" for share in shares)}
+            rows.append({"model": name, "threads": threads} | _quartiles(times) | over)
+    table("A training step, in milliseconds", rows)
 
 
 def server(lab: Lab, options: argparse.Namespace) -> None:
@@ -422,6 +430,7 @@ def main() -> None:
         accuracy,
         generate,
         programs,
+        fleet,
         depth,
         targets,
         overhead,

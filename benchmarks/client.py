@@ -1,6 +1,7 @@
 """What the client costs a program: at each native call, and on the way from cold to native."""
 
 import contextlib
+import copy
 import itertools
 import json
 import statistics
@@ -13,12 +14,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks import models
+from benchmarks import models, programs
 from benchmarks.probes import clock, compiler, main, until_native
 
 CALLS = (
     *("SmolLM2 int8 decode step", "MiniLM 4x32", "MiniLM 4x32, frozen"),
-    *("12 small layers", "two operators"),
+    *("ResNet-50", "ResNet-50, frozen", "distilgpt2 1x32", "distilgpt2 1x32, frozen"),
+    *("MiniLM 16x128 dynamic", "distilgpt2 decode step", "12 small layers", "two operators"),
 )
 PROGRAMS = ("MiniLM 4x32", "DINOv2 fine-tune", "MiniLM fine-tune")
 _ROUNDS, _STEPS = 30, 32
@@ -28,17 +30,30 @@ def _timed(name: str) -> Callable[[], float]:
     """Gives the seconds of one call, as the median of several."""
     if name.startswith("SmolLM2"):
         return _decoding()
-    if name.startswith("MiniLM"):
-        workload, count = models.load("MiniLM 4x32"), 5
-    elif name == "two operators":
+    if name in programs.PROGRAMS:
+        run = programs.loaded(name, "stoker.compile")()
+        return _timer(torch.enable_grad()(lambda: run(lambda: None)), 1)
+    if name == "two operators":
         workload, count = models.Workload(lambda x: (x + 1).relu(), (torch.randn(8),)), 1000
-    else:
+    elif name == "12 small layers":
         layers = nn.Sequential(*(nn.Linear(128, 128) for _ in range(12))).eval()
         workload, count = models.Workload(layers, (torch.randn(8, 128),)), 300
-    call = workload.compiled(compiler("freeze" if "frozen" in name else "stoker.compile"))
+    else:
+        workload, count = models.load(name.partition(",")[0]), 5 if "4x32" in name else 1
+    contender = "freeze" if "frozen" in name else "stoker.compile"
+    seconds = _timer(call := workload.compiled(compiler(contender, workload.dynamic)), count)
+    wide = [arg.double() if arg.is_floating_point() else arg for arg in workload.args]
+    exact = copy.deepcopy(workload.model).double()(*wide)
+    ours, eager = (
+        (found - exact).abs().max() for found in (call(), workload.model(*workload.args))
+    )
+    assert ours <= 10 * eager or torch.allclose(call(), exact.float(), 1.3e-6, 1e-5)
+    return seconds
+
+
+def _timer(call: Callable[[], object], count: int) -> Callable[[], float]:
     call()
     until_native(call)
-    torch.testing.assert_close(call(), workload.model(*workload.args))
 
     def seconds() -> float:
         began = clock()
@@ -94,8 +109,10 @@ def in_turns(name: str, environments: list[dict[str, str]]) -> dict[int, list[li
             stack.enter_context(subprocess.Popen(command, env=e, **pipes)) for e in environments
         ]
         found = {}
-        for threads in (1, 2):
-            rounds = [[ask(side, threads) for side in sides] for _ in range(_ROUNDS + 2)][2:]
+        is_long = name in programs.PROGRAMS or "16x128" in name
+        for threads in (1,) if name in programs.PROGRAMS else (1, 2):
+            turns = range(2 + (_ROUNDS // 3 if is_long else _ROUNDS))
+            rounds = [[ask(side, threads) for side in sides] for _ in turns][2:]
             found[threads] = [statistics.quantiles(times, n=4) for times in zip(*rounds)]
         for side in sides:
             side.communicate()

@@ -53,11 +53,11 @@ class Lab:
 
 
 @contextlib.contextmanager
-def laboratory(**env: str) -> Iterator[Lab]:
+def laboratory(*flags: str, **env: str) -> Iterator[Lab]:
     with (
         tempfile.TemporaryDirectory() as name,
         subprocess.Popen(
-            [sys.executable, "-m", "stoker", "serve", "--port", "0"],
+            [sys.executable, "-m", "stoker", "serve", "--port", "0", *flags],
             env={**os.environ, "STOKER_HOME": f"{name}/server", **env},
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

@@ -285,24 +285,6 @@ def load(path: str) -> dict[str, float]:
     return {"first": first, "grown": grown}
 
 
-def training() -> dict[str, list[float]]:
-    """One AdamW step of MiniLM on 8x32 tokens, with dropout. The optimizer is not compiled."""
-    first, batch, calls = models.load("MiniLM 4x32").model.train(), models.tokens(8, 32), {}
-    for contender in ("eager", "stock", "backend"):
-        model = copy.deepcopy(first)
-        run, optimizer = compiler(contender)(model), torch.optim.AdamW(model.parameters(), 1e-5)
-
-        def step(run: Any = run, optimizer: Any = optimizer) -> None:
-            run(batch)[:, 0].square().mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        step()
-        calls[contender] = step
-    until_native(calls["backend"])
-    return interleaved(calls, 60)
-
-
 def main(probes: dict[str, Any]) -> None:
     print(json.dumps(probes[sys.argv[1]](*json.loads(sys.argv[2]))))
 

@@ -134,18 +134,23 @@ def trainer(contender: str) -> Callable[[], Run]:
     return start
 
 
+def generate(contender: str) -> Callable[[], Run]:
+    workload = models.load("SmolLM2 generate")
+    return lambda: _one_step(torch.no_grad()(workload.compiled(compiler(contender))))
+
+
 PROGRAMS = {each.__name__: each for each in (encode, pipeline, whisper, lora, trainer)}
 
 
-def _loaded(name: str, contender: str) -> Callable[[], Run]:
+def loaded(name: str, contender: str) -> Callable[[], Run]:
     torch.manual_seed(0)
-    return PROGRAMS[name](contender)
+    return {**PROGRAMS, "generate": generate}[name](contender)
 
 
 def start(name: str, contender: str) -> dict[str, float]:
     """Runs back to back on one thread: five times, or for stoker until a whole run is native."""
     torch.set_num_threads(1)
-    compiled, ticks = _loaded(name, contender), [clock()]
+    compiled, ticks = loaded(name, contender), [clock()]
     run = functools.partial(compiled(), lambda: ticks.append(clock()))
     figures = {}
     if contender == "stoker.compile":
@@ -158,6 +163,7 @@ def start(name: str, contender: str) -> dict[str, float]:
             assert not after.failures and clock() - ticks[0] < 900, after
             if after.eager_calls == before.eager_calls and stoker.wait(0):
                 figures = {"native": clock() - ticks[0], "traces": after.traces, "runs": number + 1}
+                figures["builds"] = after.builds
                 break
         assert after.native_calls > before.native_calls, after
     else:
@@ -173,7 +179,7 @@ def steady(name: str) -> dict[str, list[float]]:
     """The milliseconds of a run on one thread. Stock draws other random numbers than eager."""
     torch.set_num_threads(1)
     contenders = ("eager", "stock", "stoker.compile")
-    runs = {each: functools.partial(_loaded(name, each)(), lambda: None) for each in contenders}
+    runs = {each: functools.partial(loaded(name, each)(), lambda: None) for each in contenders}
     for run in (*runs.values(), runs["stock"]):
         run()
     until_native(runs["stoker.compile"])
