@@ -138,7 +138,6 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
     target = choice(*pick("target", "inductor"), build_options.TARGETS)
     if level := _env("STOKER_LOG"):
         _log.set_level(choice("STOKER_LOG", level, _LOG_LEVELS))
-    public_key, publish_key = _env("STOKER_PUBLIC_KEY"), _env("STOKER_PUBLISH_KEY")
     if build_options.refuses_freeze(given):
         given.setdefault("precision", "full")
     precision = build_options.precision(*pick("precision", "full"))
@@ -150,8 +149,8 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
         server=_server(),
         token=_token(),
         ca_file=ca_file and str(fixed(ca_file)),
-        public_keys=signing.public_keys(public_key) if public_key else (),
-        publish_key=signing.publish_key(publish_key) if publish_key else None,
+        public_keys=public_keys(),
+        publish_key=publish_key(),
         home=home,
         max_size=parse_size("STOKER_MAX_SIZE", _env("STOKER_MAX_SIZE") or "10GB"),
         policy=policy,
@@ -167,6 +166,14 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
         # They all steer Inductor, so they would only split another target's keys.
         build=tuple(build.items()) if target == "inductor" else (),
     )
+
+
+def public_keys() -> tuple[str, ...]:
+    return signing.public_keys(given) if (given := _env("STOKER_PUBLIC_KEY")) else ()
+
+
+def publish_key() -> signing.Signer | None:
+    return signing.publish_key(given) if (given := _env("STOKER_PUBLISH_KEY")) else None
 
 
 def platforms(name: str, given: str | Iterable[str]) -> tuple[str, ...]:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy
@@ -85,9 +84,6 @@ class ArrayRunner:
         for alias in self.manifest.aliases:
             outputs[alias.output] = self._output(Output(alias.input, alias.layout), values, symbols)
         return trees.build(self.manifest.results, outputs, tuple)
-
-    def save(self, path: Path) -> None:
-        file.write(path, self.contents)
 
     def _weight(self, name: str) -> Any:
         view = self.contents.views[name]

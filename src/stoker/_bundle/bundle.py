@@ -26,8 +26,14 @@ class Bundle:
         return {name: self._runner.weights[name] for name in self._runner.manifest.state}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file, atomically. It may be the file that this bundle was loaded from."""
-        self._runner.save(typed(path))
+        """Write one file, atomically. It may be the file that this bundle was loaded from.
+
+        With STOKER_PUBLISH_KEY, the whole file is signed.
+        """
+        from stoker import _settings
+        from stoker._bundle import file
+
+        file.write(typed(path), self._runner.contents, _settings.publish_key())
 
     def __repr__(self) -> str:
         manifest = self._runner.manifest

@@ -1,14 +1,17 @@
-"""The container: a safetensors file with aligned entries and a checksum. Imports no torch.
+"""The container: a safetensors file with aligned entries, perhaps a signature, and a checksum.
+Imports no torch.
 
 The safetensors library does not write it, because that copies every tensor and aligns none.
 """
 
+import base64
+import hashlib
 import json
 import math
 import mmap
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,12 +22,14 @@ import xxhash
 from stoker._bundle.manifest import Count, Manifest, View
 from stoker._errors import BundleError, FormatError
 from stoker._paths import atomic_file, why_unreadable
-from stoker._protocol import messages
+from stoker._protocol import messages, signing
 
 VERSION = 1
 MAX_HEADER = 64 << 20
 GRAPH = "stoker/graph"
 _CHECKSUM, _CHECKSUM_BYTES = "stoker/checksum", 16
+# Just before the checksum: the public key, and its signature of all the bytes up to here.
+_SIGNATURE, _KEY_BYTES = "stoker/signature", 32
 # IREE takes no less without a copy.
 _ALIGNMENT = 64
 # Each dtype's size, and its name where safetensors has one.
@@ -45,6 +50,8 @@ class Contents:
     views: dict[str, View]
     # Storages, the graph and artifacts, by name.
     entries: dict[str, memoryview]
+    # Whether the file that these came from has a signature, which `read` checks if given keys.
+    signed: bool = False
 
 
 class _Versioned(msgspec.Struct):
@@ -72,19 +79,24 @@ def blob(entries: Mapping[str, memoryview], digest: str) -> bytes:
     return messages.decompress(bytes(entries[blob_name(digest)]), messages.MAX_BLOB)
 
 
-def write(path: Path, contents: Contents) -> None:
-    checksum = xxhash.xxh3_128()
+def write(path: Path, contents: Contents, signer: signing.Signer | None = None) -> None:
+    checksum, signed = xxhash.xxh3_128(), hashlib.sha256()
     try:
         with atomic_file(path, durable=True) as file:
-            for part in _parts(contents):
+            for part in _parts(contents, signer):
                 checksum.update(part)
                 file.write(part)
-            file.write(checksum.digest())
+                if signer:
+                    signed.update(part)
+            signature = signer.vouch("bundle", signed.digest()) if signer else b""
+            checksum.update(signature)
+            file.write(signature + checksum.digest())
     except OSError as error:
         raise BundleError(f"{path} cannot be written: {error.strerror}") from None
 
 
-def _parts(contents: Contents) -> Iterator[bytes | memoryview]:
+def _parts(contents: Contents, signer: signing.Signer | None) -> Iterator[bytes | memoryview]:
+    """All that comes before the signature and the checksum."""
     metadata = messages.to_json(_Metadata(VERSION, contents.manifest, contents.views))
     # One key, since readers give several in any order.
     header: dict[str, Any] = {"__metadata__": {"stoker": metadata.decode()}}
@@ -103,13 +115,17 @@ def _parts(contents: Contents) -> Iterator[bytes | memoryview]:
         if gap := -end % _ALIGNMENT:
             add(f"stoker/padding/{len(parts)}", bytes(gap))
         add(name, contents.entries[name])
+    body = list(parts)
+    if signer:
+        body.append(base64.b64decode(signer.public_key))
+        add(_SIGNATURE, bytes(_KEY_BYTES + signing.SIGNATURE_BYTES))
     add(_CHECKSUM, bytes(_CHECKSUM_BYTES))
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)
     if len(text) > MAX_HEADER:
         raise BundleError(f"the bundle's header would be larger than {MAX_HEADER} bytes")
     yield len(text).to_bytes(8, "little") + text
-    yield from parts[:-1]
+    yield from body
 
 
 def is_whole(view: View, size: int) -> bool:
@@ -125,8 +141,8 @@ def _as_tensor(view: View | None, name: str, size: int) -> tuple[str, list[int]]
     return "U8", [size]
 
 
-def read(path: Path) -> Contents:
-    """The entries are mapped copy-on-write. All is checked, and nothing is run."""
+def read(path: Path, public_keys: Collection[str] = ()) -> Contents:
+    """The entries are mapped copy-on-write, or copied if a signature is checked. Nothing is run."""
     try:
         # Opened so that a pipe by that name is refused, and not waited for.
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
@@ -137,9 +153,23 @@ def read(path: Path) -> Contents:
     except OSError as error:
         raise BundleError(f"{path} {why_unreadable(error)}") from None
     try:
-        return _parse(data)
+        contents = _parse(data)
+        return _parse(_vouched(data, public_keys)) if contents.signed and public_keys else contents
     except FormatError as error:
         raise BundleError(f"{path} {error}") from None
+
+
+def _vouched(mapped: memoryview, public_keys: Collection[str]) -> memoryview:
+    """A checked copy. A mapping would show whatever is written to the file after the check."""
+    data = memoryview(mmap.mmap(-1, len(mapped), access=mmap.ACCESS_COPY))
+    data[:] = mapped
+    end = -signing.SIGNATURE_BYTES - _CHECKSUM_BYTES
+    signed, signature = data[:end], bytes(data[end:-_CHECKSUM_BYTES])
+    if (key := base64.b64encode(signed[-_KEY_BYTES:]).decode()) not in public_keys:
+        raise FormatError(f"names the signer {key}, which is not in STOKER_PUBLIC_KEY")
+    if not signing.is_vouched("bundle", hashlib.sha256(signed).digest(), signature, [key]):
+        raise FormatError("was altered after it was signed")
+    return data
 
 
 def _parse(data: memoryview) -> Contents:
@@ -167,10 +197,10 @@ def _parse(data: memoryview) -> Contents:
     entries = {
         name: data[start + entry.data_offsets[0] : start + entry.data_offsets[1]]
         for name, entry in header.items()
-        if name != _CHECKSUM and not name.startswith("stoker/padding/")
+        if name not in (_CHECKSUM, _SIGNATURE) and not name.startswith("stoker/padding/")
     }
     _check_views(metadata.views, entries)
-    return Contents(metadata.manifest, metadata.views, entries)
+    return Contents(metadata.manifest, metadata.views, entries, _SIGNATURE in header)
 
 
 def _decode(text: str | bytes, kind: Any) -> Any:

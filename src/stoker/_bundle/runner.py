@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -74,9 +73,10 @@ class Runner:
                 inputs[place] = torch.empty((), dtype=given.dtype, device="cpu").expand(given.shape)
         return self.rules.symbols(inputs, torch.Tensor)
 
-    def save(self, path: Path) -> None:
+    @property
+    def contents(self) -> file.Contents:
         views, entries = storages.to_views(self.weights.items())
-        file.write(path, file.Contents(self.manifest, views, {**entries, **self.code}))
+        return file.Contents(self.manifest, views, {**entries, **self.code})
 
     def _dispatch(self, settings: Settings) -> Any:
         name, off = self.manifest.name, settings.policy == "off"
