@@ -1,5 +1,6 @@
 """The one canonical encoding of a graph: MessagePack, which keeps a float's type and bits."""
 
+import math
 from typing import TypeVar
 
 import msgspec
@@ -24,6 +25,8 @@ VERSION = 1
 MAX_BYTES = 32 << 20
 MAX_NODES = 200_000
 MAX_SYMBOLS = 1024
+# Of arguments and outputs, and again of the terms of sizes. Only a new request is held to it.
+MAX_ITEMS = 1_000_000
 MAX_DEPTH = 16
 MAX_DIMS = 64
 
@@ -48,20 +51,20 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def decode(data: bytes) -> Graph:
+def decode(data: bytes, most_items: float = math.inf) -> Graph:
     """Parse and check a graph. Raises FormatError, and nothing else, for any other bytes."""
     if len(data) > MAX_BYTES:
         raise TooLargeError(f"the graph is larger than {MAX_BYTES} bytes")
     if (version := unpack(data, _Versioned, "graph").version) != VERSION:
         raise FormatError(f"the graph has format version {version}; this stoker reads {VERSION}")
     graph = unpack(data, Graph, "graph")
-    validate(graph)
+    validate(graph, most_items)
     if pack(graph) != data:
         raise FormatError("the graph is not in canonical form")
     return graph
 
 
-def validate(graph: Graph) -> None:
+def validate(graph: Graph, most_items: float = math.inf) -> None:
     if len(graph.symbols) > MAX_SYMBOLS:
         raise TooLargeError(f"the graph has more than {MAX_SYMBOLS} symbols")
     if graph.default_dtype not in ops.FLOAT_DTYPES:
@@ -71,20 +74,25 @@ def validate(graph: Graph) -> None:
             raise FormatError(f"the switch {name[:80]!r} cannot be {value[:80]!r}")
     if (graph.body.inputs, len(graph.body.outputs)) != (len(graph.inputs), len(graph.outputs)):
         raise FormatError("the graph's body does not match its inputs and outputs")
-    checker = _Checker(len(graph.symbols))
+    checker = _Checker(len(graph.symbols), most_items)
+    checker.block(graph.body, 0)
+    checker.result((*graph.inputs, *graph.outputs), 0)
     for spec in graph.inputs:
         if isinstance(spec, Tensor) and None in (*spec.sizes, *spec.strides):
             raise FormatError("an input has an unknown size or stride")
-    checker.result((*graph.inputs, *graph.outputs), 0)
-    checker.block(graph.body, 0)
     if len(symbol_sources(graph)) != len(graph.symbols):
         raise FormatError("a symbol cannot be read from any input")
 
 
 class _Checker:
-    def __init__(self, symbols: int) -> None:
-        self.symbols = symbols
-        self.values = 0
+    def __init__(self, symbols: int, most: float) -> None:
+        self.symbols, self.most = symbols, most
+        self.values = self.arguments = self.terms = 0
+
+    def count_terms(self, count: int) -> None:
+        self.terms += count
+        if self.terms > self.most:
+            raise TooLargeError(f"the graph's sizes have more than {self.most} terms")
 
     def block(self, block: Block, depth: int) -> None:
         if block.inputs < 0:
@@ -98,10 +106,10 @@ class _Checker:
 
     def node(self, node: Node, defined: int, depth: int) -> None:
         check_op(node.op)
+        self.arg((*node.args, *node.kwargs.values()), defined, node.op, depth)
         for keyword in node.kwargs:
             if not ops.KEYWORD.fullmatch(keyword):
                 raise FormatError(f"{keyword[:80]!r} is not a keyword")
-        self.arg((*node.args, *node.kwargs.values()), defined, node.op, depth)
         self.result(node.returns, depth)
 
     def arg(self, arg: Arg, defined: int, op: str, depth: int) -> None:
@@ -110,6 +118,9 @@ class _Checker:
                 raise FormatError(f"{op} uses value {arg.i} before it is defined")
         elif isinstance(arg, tuple):
             _check_depth(depth)
+            self.arguments += len(arg)
+            if self.arguments > self.most:
+                raise TooLargeError(f"the graph has more than {self.most} arguments and outputs")
             for item in arg:
                 self.arg(item, defined, op, depth + 1)
         elif isinstance(arg, Enum):
@@ -130,10 +141,11 @@ class _Checker:
     def result(self, spec: Result, depth: int) -> None:
         if isinstance(spec, tuple):
             _check_depth(depth)
+            self.count_terms(len(spec))
             for item in spec:
                 self.result(item, depth + 1)
         elif isinstance(spec, Int):
-            expr.validate(spec.value, self.symbols)
+            expr.validate(spec.value, self.symbols, self.count_terms)
         elif isinstance(spec, Tensor):
             if spec.dtype not in ops.DTYPES or spec.device not in ops.DEVICES:
                 raise FormatError(
@@ -141,9 +153,10 @@ class _Checker:
                 )
             if not len(spec.sizes) == len(spec.strides) <= MAX_DIMS:
                 raise FormatError(f"a tensor needs one stride a size, and at most {MAX_DIMS}")
+            self.count_terms(2 * len(spec.sizes))
             for size in (*spec.sizes, *spec.strides, spec.offset):
                 if size is not None and type(size) is not int:
-                    expr.validate(size, self.symbols)
+                    expr.validate(size, self.symbols, self.count_terms)
 
 
 def check_op(name: str) -> None:

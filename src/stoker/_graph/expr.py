@@ -107,7 +107,10 @@ def spell(expr: Expr, names: Sequence[str], nested: bool = False) -> str:
     return f"({text})" if nested else text
 
 
-def validate(expr: Expr, symbols: int, depth: int = 0) -> None:
+def validate(
+    expr: Expr, symbols: int, spend: Callable[[int], object] = int, depth: int = 0
+) -> None:
+    """`spend` is told the number of each function's arguments before they are looked at."""
     if depth > MAX_DEPTH:
         raise FormatError(f"a size expression is nested more than {MAX_DEPTH} deep")
     if isinstance(expr, Sym) and not 0 <= expr.index < symbols:
@@ -118,5 +121,6 @@ def validate(expr: Expr, symbols: int, depth: int = 0) -> None:
         arity, count = FUNCTIONS[expr.op][0], len(expr.args)
         if not (2 <= count <= 256 if arity is None else count == arity):
             raise FormatError(f"size function {expr.op} cannot take {count} arguments")
+        spend(count)
         for arg in expr.args:
-            validate(arg, symbols, depth + 1)
+            validate(arg, symbols, spend, depth + 1)

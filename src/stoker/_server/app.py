@@ -117,8 +117,7 @@ def create_app(jobs: Jobs, store: Store, tokens: Tokens) -> ASGIApp:
         job = next((job for job in (*now.active, *now.recent) if job.id == name), None)
         if job is None:
             raise HTTPException(404, "no recent job has this id")
-        asked = None if job.ended else await jobs.request(name)
-        return _html(await asyncio.to_thread(page.job, job, asked, store))
+        return _html(await page.job(job, None if job.ended else await jobs.body(name), store))
 
     async def description(_: Request) -> Response:
         return _json(openapi.document())
@@ -141,7 +140,7 @@ def create_app(jobs: Jobs, store: Store, tokens: Tokens) -> ASGIApp:
 
 
 async def submit(jobs: Jobs, store: Store, body: bytes) -> BuildStatus:
-    request, offers = await asyncio.to_thread(admit, body), await jobs.offers()
+    request, offers = await admit(body), await jobs.offers()
     if variant := await asyncio.to_thread(_stored, store, request, offers):
         jobs.counts["hits"] += 1
         jobs.counts["saved"] += variant.seconds
@@ -149,7 +148,7 @@ async def submit(jobs: Jobs, store: Store, body: bytes) -> BuildStatus:
     able(offers, request)
     job = Job(request.job, request.parts, request.platform, time.time())
     try:
-        known = await jobs.submit(job, request)
+        known = await jobs.submit(job, body)
     except QueueFullError:
         jobs.counts["refused"] += 1
         raise

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 from stoker._errors import BuildError, UnreachableError
 from stoker._log import event
-from stoker._protocol.messages import BuildRequest
 from stoker._server.jobs import Overview, wait
 from stoker._worker.broker import Broker
 from stoker._worker.record import Job, Offer, able
@@ -46,8 +45,8 @@ class ClusterJobs:
         self._offers = await asyncio.to_thread(self.broker.offers)
         return self._offers
 
-    async def submit(self, job: Job, request: BuildRequest) -> Job:
-        return await asyncio.to_thread(self.broker.submit, job, request, self.most)
+    async def submit(self, job: Job, body: bytes) -> Job:
+        return await asyncio.to_thread(self.broker.submit, job, body, self.most)
 
     async def poll(self, name: str, seconds: float, calls: int) -> Job | None:
         if name not in self._watched or self._watched[name].ended.is_set():
@@ -68,8 +67,8 @@ class ClusterJobs:
             self._check_progress(watch.job)
         return watch.job
 
-    async def request(self, name: str) -> BuildRequest | None:
-        return await asyncio.to_thread(self.broker.request, name)
+    async def body(self, name: str) -> bytes | None:
+        return await asyncio.to_thread(self.broker.body, name)
 
     async def overview(self) -> Overview:
         def read() -> Overview:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import time
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from stoker._protocol.messages import BuildRequest
+from stoker._protocol import messages
 from stoker._worker.builder import Builder
 from stoker._worker.record import RECENT, Job, Offer, QueueFullError, worker_name
 
@@ -44,12 +45,12 @@ class Jobs(Protocol):
 
     async def offers(self) -> list[Offer]: ...
 
-    async def submit(self, job: Job, request: BuildRequest) -> Job:
-        """An equal job that is known already, or else this one."""
+    async def submit(self, job: Job, body: bytes) -> Job:
+        """An equal job that is known already, or else this one. Its request waits compressed."""
 
     async def poll(self, name: str, seconds: float, calls: int) -> Job | None: ...
 
-    async def request(self, name: str) -> BuildRequest | None:
+    async def body(self, name: str) -> bytes | None:
         """Of a job that has not ended."""
 
     async def overview(self) -> Overview: ...
@@ -58,7 +59,7 @@ class Jobs(Protocol):
 @dataclass
 class _Entry:
     job: Job
-    request: BuildRequest | None
+    body: bytes | None
     calls: int = 0
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -92,13 +93,13 @@ class LocalJobs:
     async def offers(self) -> list[Offer]:
         return [self.builder.offer()]
 
-    async def submit(self, job: Job, request: BuildRequest) -> Job:
+    async def submit(self, job: Job, body: bytes) -> Job:
         entry = self._known.get(job.id)
         # A job that is done, but whose result is not stored, lost it to eviction or corruption.
         if entry is None or entry.job.state == "done":
             if len(self._queued) >= self.most:
                 raise QueueFullError(self.most)
-            entry = self._known[job.id] = self._queued[job.id] = _Entry(job, request)
+            entry = self._known[job.id] = self._queued[job.id] = _Entry(job, body)
             self._advance()
         return entry.job
 
@@ -110,8 +111,8 @@ class LocalJobs:
         await wait(entry.ended, seconds)
         return entry.job
 
-    async def request(self, name: str) -> BuildRequest | None:
-        return self._known[name].request if name in self._known else None
+    async def body(self, name: str) -> bytes | None:
+        return self._known[name].body if name in self._known else None
 
     async def overview(self) -> Overview:
         active = [entry.job for entry in self._known.values() if not entry.job.ended]
@@ -128,11 +129,17 @@ class LocalJobs:
             self._running[entry.job.line] = asyncio.create_task(self._run(entry))
 
     async def _run(self, entry: _Entry) -> None:
-        assert entry.request is not None
+        def build() -> Job:
+            assert entry.body is not None
+            ended = self.builder.run(entry.job, messages.decode_request(entry.body))
+            if ended.cause:
+                # The failure's traceback is in a cycle that holds the whole request.
+                gc.collect()
+            return ended
+
         loop = asyncio.get_running_loop()
-        job = await loop.run_in_executor(self._threads, self.builder.run, entry.job, entry.request)
-        entry.job = job
-        entry.request = None
+        job = entry.job = await loop.run_in_executor(self._threads, build)
+        entry.body = None
         entry.ended.set()
         if tally := job.tally():
             self.counts.update(tally)

@@ -1,19 +1,20 @@
 """The pages for people. They have no script, and the templates escape everything."""
 
+import asyncio
 import functools
 import time
 
 import jinja2
 
-from stoker._errors import StokerError
-from stoker._graph import codec, expr, text
-from stoker._protocol.messages import BuildRequest
+from stoker._errors import CorruptError, StokerError
+from stoker._graph import expr, text
+from stoker._server import apart, inspection
 from stoker._server.jobs import Overview
 from stoker._store import Store
 from stoker._worker.record import Job
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
-_MOST_CHARACTERS, _MOST_ROWS = 300_000, 50
+_MOST_ROWS = 50
 _TITLES = {
     "graph": "Graph",
     "log": "Log",
@@ -37,30 +38,26 @@ def front(now: Overview) -> str:
     )
 
 
-def job(job: Job, request: BuildRequest | None, store: Store) -> str:
+async def job(job: Job, body: bytes | None, store: Store) -> str:
+    """`body` is the request, if the job has not ended."""
     sections = {}
     for name, title in _TITLES.items():
         try:
-            if name == "graph" and (request or name in job.notes):
-                encoded = request.graph if request else store.get(job.notes[name])
-                sections[title] = "\n".join(text.lines(codec.decode(encoded)))
+            if name == "graph" and body:
+                sections[title] = (await apart.run("spell a request", body)).decode()
             elif name in job.notes:
-                sections[title] = store.get(job.notes[name]).decode(errors="replace")
-        except StokerError:
+                note = await asyncio.to_thread(store.get, job.notes[name])
+                if name == "graph":
+                    sections[title] = (await apart.run("spell a graph", note)).decode()
+                else:
+                    sections[title] = inspection.shortened(note.decode(errors="replace"))
+        except CorruptError:
             sections[title] = "It is no longer in the store."
+        except StokerError as error:
+            sections[title] = f"It cannot be shown: {error}"
     names = text.symbol_names(len(job.variant.hints) if job.variant else 0)
-    return _render(
-        "job.html",
-        job=job,
-        guards=[expr.spell(guard, names) for guard in job.variant.guards] if job.variant else [],
-        sections={title: _shortened(body) for title, body in sections.items()},
-    )
-
-
-def _shortened(body: str) -> str:
-    more = len(body) - _MOST_CHARACTERS
-    rest = f"\n... and {more:,} more characters, which `stoker show` prints"
-    return body[:_MOST_CHARACTERS] + rest * (more > 0)
+    guards = [expr.spell(guard, names) for guard in job.variant.guards] if job.variant else []
+    return await asyncio.to_thread(_render, "job.html", job=job, guards=guards, sections=sections)
 
 
 def _duration(seconds: float) -> str:

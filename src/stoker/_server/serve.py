@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import resource
 import socket
 import ssl
@@ -15,11 +16,13 @@ import uvloop
 from stoker._errors import SettingError
 from stoker._server.access import Tokens
 from stoker._server.app import create_app
+from stoker._server.framing import Bounded
 from stoker._server.jobs import Jobs
 from stoker._store import Store
 
 # For the store and the broker, which mostly wait.
 _THREADS = 16
+_M_MMAP_THRESHOLD = -3
 
 
 def check_certificate(certificate: Path, key: Path | None) -> None:
@@ -46,6 +49,9 @@ def serve(
     # Each waiting client holds a socket, and the usual limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+    # Left to choose, glibc keeps what large requests have freed, for each thread apart.
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -61,6 +67,7 @@ def serve(
             log_level="error",
             access_log=False,
             lifespan="off",
+            http=Bounded,
             ws="none",
             proxy_headers=False,
             backlog=4096,

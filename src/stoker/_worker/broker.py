@@ -19,8 +19,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from stoker._errors import SettingError, UnreachableError, describe
-from stoker._protocol import messages
-from stoker._protocol.messages import BuildRequest, from_json, to_json
+from stoker._protocol.messages import from_json, to_json
 from stoker._worker.record import RECENT, Job, Offer, QueueFullError
 
 # A worker that has been silent this long has lost its jobs.
@@ -94,10 +93,9 @@ class Broker:
         queues.broker_id = "servers"
         return queues
 
-    def submit(self, job: Job, request: BuildRequest, most: int) -> Job:
+    def submit(self, job: Job, body: bytes, most: int) -> Job:
         """An equal job that is known already, or else this one. Its record and its message are
         written in one transaction, so no accepted job is without a message."""
-        body = messages.encode_request(request, level=1)
 
         def admit(pipe: Any) -> Job:
             known = _job(pipe.get(f"stoker:job:{job.id}"))
@@ -124,10 +122,11 @@ class Broker:
         with self.reached() as valkey:
             return [*map(_job, valkey.mget([f"stoker:job:{n}" for n in names]))] if names else []
 
-    def request(self, name: str) -> BuildRequest | None:
+    def body(self, name: str) -> bytes | None:
+        """A job's request, as its client sent it."""
         with self.reached() as valkey:
-            body = valkey.get(f"stoker:request:{name}")
-        return messages.decode_request(body) if body else None
+            body: bytes | None = valkey.get(f"stoker:request:{name}")
+            return body
 
     def active(self) -> list[Job]:
         with self.reached() as valkey:

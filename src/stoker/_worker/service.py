@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from stoker._errors import UnreachableError, describe
 from stoker._log import event
+from stoker._protocol.messages import decode_request
 from stoker._worker.broker import Broker
 from stoker._worker.builder import Builder
 from stoker._worker.record import Job, Offer
@@ -85,8 +86,8 @@ class _Slot:
         if job is None:
             return False
         try:
-            if request := self.broker.request(job.id):
-                ended = self.builder.run(job, request)
+            if body := self.broker.body(job.id):
+                ended = self.builder.run(job, decode_request(body))
             else:
                 ended = replace(job, state="failed", reason="its request is lost", cause="storage")
             if self.stopping.is_set() and ended.state == "failed":
