@@ -5,9 +5,12 @@ FROM python:3.11-slim-bookworm
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*
-# It must be the very build of torch that your clients have: --build-arg TORCH=WHEEL_URL.
+# It must be the very build of torch that your clients have. pip's usual index has the CUDA build,
+# of several GB. For clients with a build such as 2.13.0+cpu, give the index that they got it from:
+#   --build-arg TORCH_INDEX=URL
 ARG TORCH=torch==2.13.0
-RUN pip install --no-cache-dir "$TORCH"
+ARG TORCH_INDEX=
+RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$TORCH"
 COPY pyproject.toml README.md LICENSE /source/
 COPY src /source/src
 RUN pip install --no-cache-dir "/source[cluster]" \

@@ -2,12 +2,16 @@
 name: stoker
 
 x-stoker: &stoker
-  build: { context: .., dockerfile: deploy/Dockerfile }
+  build:
+    context: ..
+    dockerfile: deploy/Dockerfile
+    # From your environment, if they are set there. The Dockerfile explains them.
+    args: [TORCH, TORCH_INDEX]
   restart: unless-stopped
   init: true
   environment:
     STOKER_BROKER: redis://valkey:6379
-    # Across hosts, use s3://BUCKET/PREFIX and the AWS_* variables.
+    # For a bucket, add compose.s3.yaml, which also gives the workers a way out to it.
     STOKER_STORE: /data
     STOKER_MAX_SIZE: 50GB
   volumes: [store:/data]
