@@ -4,6 +4,7 @@ A message only names a job. The job's record is the truth, so a repeated message
 """
 
 import contextlib
+import itertools
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,8 +29,8 @@ LEASE_SECONDS = 10
 _OFFER_SECONDS = 60
 # A job that no worker takes is dropped in the end.
 _JOB_SECONDS = 24 * 3600
-_ACTIVE, _RUNNING, _RECENT, _TOTALS, _WORKERS = (
-    f"stoker:{name}" for name in ("active", "running", "recent", "totals", "workers")
+_ACTIVE, _RUNNING, _RECENT, _TOTALS, _WORKERS, _QUEUES = (
+    f"stoker:{name}" for name in ("active", "running", "recent", "totals", "workers", "queue")
 )
 
 
@@ -82,7 +83,7 @@ class Broker:
         return RedisBroker(  # type: ignore[no-untyped-call]
             client=client or self._valkey,
             middleware=[],
-            namespace="stoker:queue",
+            namespace=_QUEUES,
             heartbeat_timeout=LEASE_SECONDS * 1000,
             maintenance_chance=MAINTENANCE_SCALE,
         )
@@ -92,6 +93,21 @@ class Broker:
         queues = self.queues(client)
         queues.broker_id = "servers"
         return queues
+
+    def with_waiting(self, queues: Sequence[str]) -> set[str]:
+        """The queues in which a message waits. To ask Dramatiq would write, and so sync a disk."""
+        with self.reached() as valkey, valkey.pipeline(transaction=False) as pipe:
+            for name in queues:
+                pipe.llen(f"{_QUEUES}:{name}")
+            return set(itertools.compress(queues, pipe.execute()))
+
+    def reclaim(self, queues: Sequence[str]) -> None:
+        """Dramatiq gives back a dead worker's messages only when asked about their queue."""
+        with self.reached() as valkey, valkey.pipeline(transaction=False) as pipe:
+            for name in queues:
+                pipe.hlen(f"{_QUEUES}:{name}.msgs")
+            for name in itertools.compress(queues, pipe.execute()):
+                self._own_queues.do_qsize(name)
 
     def submit(self, job: Job, body: bytes, most: int) -> Job:
         """An equal job that is known already, or else this one. Its record and its message are
@@ -136,6 +152,13 @@ class Broker:
         """Those of dead workers too."""
         with self.reached() as valkey:
             return [*filter(None, self.jobs([n.decode() for n in valkey.smembers(_RUNNING)]))]
+
+    def orphans(self, queues: Sequence[str]) -> list[Job]:
+        """The jobs of these queues that were begun, and that no worker holds now."""
+        jobs = [job for job in self.running() if job.queue in queues]
+        with self.reached() as valkey:
+            holders = valkey.mget([f"stoker:line:{job.line}" for job in jobs]) if jobs else []
+        return [job for job, holder in zip(jobs, holders) if holder is None]
 
     def recent(self) -> list[Job]:
         with self.reached() as valkey:

@@ -28,8 +28,10 @@ _STORE_PATIENCE = 120
 class _Slot:
     """Runs one job at a time."""
 
-    def __init__(self, broker: Broker, builder: Builder, offer: Offer) -> None:
-        self.broker, self.builder, self.offer = broker, builder, offer
+    def __init__(
+        self, broker: Broker, builder: Builder, offer: Offer, lookout: threading.Lock
+    ) -> None:
+        self.broker, self.builder, self.offer, self.lookout = broker, builder, offer, lookout
         self.stopping = builder.engine.closed
         self.job: Job | None = None
         self._holding = threading.Lock()
@@ -39,7 +41,9 @@ class _Slot:
         while not self.stopping.is_set():
             try:
                 with self.broker.reached():
-                    busy = self._resume_orphan() or self._take_message()
+                    orphans, queues = self._await_work()
+                    # Dramatiq gives a dead worker's message back too, but at the end of the queue.
+                    busy = any(map(self._run, orphans)) or self._take_message(queues)
             except Exception as error:
                 if not isinstance(error, UnreachableError):
                     event("job unreadable", logging.ERROR, reason=describe(error))
@@ -60,17 +64,22 @@ class _Slot:
         self._queues = self.broker.queues()
         self._consumers = [self._queues.consume(name, 1, 0) for name in self.offer.queues]
 
-    def _resume_orphan(self) -> bool:
-        """Dramatiq gives a dead worker's message back too, but at the end of the queue."""
-        return any(
-            self._run(job) for job in self.broker.running() if job.queue in self.offer.queues
-        )
+    def _await_work(self) -> tuple[list[Job], set[str]]:
+        """Orphans, and queues with a message. Of the idle slots, one looks, and it only reads."""
+        with self.lookout:
+            queues = self.offer.queues
+            while not self.stopping.is_set():
+                found = self.broker.orphans(queues), self.broker.with_waiting(queues)
+                if any(found):
+                    return found
+                self.stopping.wait(_IDLE_SECONDS)
+        return [], set()
 
-    def _take_message(self) -> bool:
+    def _take_message(self, queues: set[str]) -> bool:
         for _ in self._consumers:
             # In turn, so that no platform starves another.
             self._consumers.append(consumer := self._consumers.pop(0))
-            if (message := next(consumer)) is None:
+            if consumer.queue_name not in queues or (message := next(consumer)) is None:
                 continue
             [job] = self.broker.jobs([message.args[0]])
             if job is None or job.ended or self._run(job):
@@ -111,7 +120,8 @@ def work(broker: Broker, builder: Builder, ready: Callable[[Offer], None]) -> No
         signal.signal(number, lambda *_: stop.set())
     builder.patience = _STORE_PATIENCE
     builder.engine.start()
-    slots = [_Slot(broker, builder, offer) for _ in range(builder.slots)]
+    lookout = threading.Lock()
+    slots = [_Slot(broker, builder, offer, lookout) for _ in range(builder.slots)]
     threads = [threading.Thread(target=slot.work, daemon=True) for slot in slots]
     for thread in threads:
         thread.start()
@@ -122,6 +132,7 @@ def work(broker: Broker, builder: Builder, ready: Callable[[Offer], None]) -> No
             for slot in slots:
                 slot.beat()
             broker.announce(offer)
+            broker.reclaim(offer.queues)
         except UnreachableError as error:
             if reachable:
                 event("broker lost", logging.WARNING, reason=str(error))
