@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import httpx
 import psutil
 import torch
 
@@ -23,7 +24,7 @@ import stoker
 from benchmarks import load
 from benchmarks.harness import table
 from deploy.local import Cluster
-from stoker._protocol import messages
+from stoker._protocol import key, messages
 from stoker._worker.broker import Broker
 
 _PATIENCE = 240
@@ -174,6 +175,33 @@ class Lab:
         until(lambda: stoker.wait(1))
         return f"{stoker.stats().builds - builds} of 2 built again"
 
+    def damage_traces(self) -> str:
+        """Published through one server, and read through the other."""
+        name, traces = os.urandom(32).hex(), [os.urandom(100_000) for _ in range(3)]
+        ids, headers = [*map(key.digest, traces)], {"Authorization": f"Bearer {self.cluster.token}"}
+        into, out_of = (f"{url}/v1/traces/{name}" for url in self.urls)
+        with httpx.Client(headers=headers, trust_env=False) as http:
+
+            def publish() -> None:
+                for id, data in zip(ids, traces):
+                    assert http.put(f"{into}/{id}", content=data).status_code == 204
+
+            def read() -> list[bytes | int]:
+                answers = [http.get(f"{out_of}/{id}") for id in ids]
+                return [each.content if each.is_success else each.status_code for each in answers]
+
+            for read_first in (True, False):
+                publish()
+                for id, damage in zip(ids, (lambda path: path.write_bytes(b"x"), Path.unlink)):
+                    damage(next(self.store.glob(f"traces/{name}/*{id}")))
+                if read_first:
+                    assert read() == [404, 404, traces[2]]
+                    assert http.get(out_of).json() == {"traces": ids[2:]}
+                publish()
+                assert read() == traces
+                assert sorted(http.get(out_of).json()["traces"]) == sorted(ids)
+        return "both were misses, and publishing repaired them"
+
 
 async def stampede(urls: list[str], token: str, clients: int = 200) -> dict[str, str]:
     """Each posts the job, waits for it and fetches the artifact."""
@@ -218,6 +246,7 @@ def main() -> None:
             "SIGKILL the broker": lab.outage("valkey", 15),
             **({"fill the store's disk": lab.fill_disk} if small else {}),
             "corrupt a blob and delete one": lab.damage_blobs,
+            "corrupt a trace and delete one": lab.damage_traces,
         }
         rows = []
         for fault in faults.items():

@@ -1,11 +1,14 @@
 """Two servers and a worker, on a real Valkey and a real S3 store."""
 
 import asyncio
+import contextlib
 import json
+import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +19,7 @@ import redis
 import torch
 from msgspec.structs import replace
 from support import (
+    Server,
     build,
     cli,
     compiler_script,
@@ -32,8 +36,12 @@ from support import (
 import stoker
 from benchmarks.chaos import stampede
 from deploy.local import Cluster, free_ports, tool
+from stoker import _settings
+from stoker._protocol.key import digest
 from stoker._store import bucket, open_store
 from stoker._supply import http
+from stoker._worker.broker import Broker
+from stoker._worker.record import Job
 
 X = torch.linspace(-1, 1, 12)
 
@@ -163,7 +171,10 @@ def test_the_store_commands_work_on_s3(cluster, joined, tmp_path, monkeypatch):
     assert (store.variants(first.parts.key), store.variants(second.parts.key)) == ([first], [])
     monkeypatch.delenv("STOKER_PUBLIC_KEY")
     assert cli("store", "verify", *place).returncode == 0
-    assert cli("store", "export", tmp_path / "all.tar", *place).stdout == "exported 2 variants\n"
+    assert (
+        cli("store", "export", tmp_path / "all.tar", *place).stdout
+        == "exported 2 variants and 0 traces\n"
+    )
     assert cli("store", "remove", first.parts.key[:8], *place).returncode == 0
     assert len(json.loads(cli("store", "list", "--json", *place).stdout)["variants"]) == 1
     assert cli("store", "import", tmp_path / "all.tar", *place).returncode == 0
@@ -190,11 +201,12 @@ def test_the_newcomers_script(programs, monkeypatch):
 
 
 def test_submitting_registers_no_new_worker(cluster):
-    with redis.Redis.from_url(cluster.broker) as valkey:
-        known = set(valkey.zrange("stoker:queue:__heartbeats__", 0, -1))
-        for factor in (50, 51):
-            assert build(cluster.a, scaling(factor))["state"] == "done"
-        assert set(valkey.zrange("stoker:queue:__heartbeats__", 0, -1)) - known <= {b"servers"}
+    # A database that no worker uses.
+    broker = Broker(f"{cluster.broker}/1")
+    for request in map(scaling, (50, 51)):
+        broker.submit(Job(request.job, request.parts, request.platform, time.time()), b"body", 9)
+    with broker.reached() as valkey:
+        assert valkey.zrange("stoker:queue:__heartbeats__", 0, -1) == [b"servers"]
 
 
 @pytest.mark.parametrize(
@@ -277,3 +289,102 @@ def test_a_silent_bucket_fails_before_the_client_gives_up(joined, monkeypatch):
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
         asked = pool.submit(open_store("s3://stoker/x", 10**9).variants, "0" * 64)
         assert isinstance(asked.exception(http.TIMEOUT), stoker.StokerError)
+
+
+def test_a_trace_that_one_server_took_is_served_by_the_other(cluster, joined, tmp_path):
+    name, traces = "c" * 64, [os.urandom(size) for size in (10, 6 << 20)]
+    client, ids = http.Client(_settings.read()), [*map(digest, traces)]
+    for data in traces:
+        client.publish(name, data)
+    assert cluster.b.get(f"/v1/traces/{name}").json() == {"traces": ids[::-1]}
+    assert [cluster.b.get(f"/v1/traces/{name}/{id}").content for id in ids] == traces
+    store = open_store(cluster.store, 10**9)
+    store.files.write(min(file.path for file in store.files.walk("traces")), b"damaged")
+    assert (client.trace(name, ids[0]), client.traces(name)) == (None, ids[1:])
+    until(lambda: metrics(cluster.b.get("/metrics").text)["stoker_traces_published_total"] == 2)
+    done = cli("store", "export", tmp_path / "all.tar", "--store", cluster.store, "--json")
+    assert json.loads(done.stdout)["traces"] == 1
+
+
+def test_a_large_blob_is_streamed_refreshed_and_never_whole_if_damaged(
+    cluster, joined, monkeypatch
+):
+    store, client = open_store(cluster.store, 10**9), http.Client(_settings.read())
+    name = store.put(data := os.urandom(11 << 20))
+    assert client.blob(name) == data
+    [before] = (file for file in store.walk() if file.name == name)
+    monkeypatch.setattr(bucket, "REFRESH_SECONDS", 1)
+    until(lambda: store.stream(name) and before not in store.walk())
+    until(lambda: not store.files._refreshing)
+    store.files.write(before.path, b"?" + data[:-1])
+    with pytest.raises(httpx.RemoteProtocolError, match="without sending complete"):
+        cluster.a.get(f"/v1/blobs/{name}")
+    assert cluster.a.get(f"/v1/blobs/{name}").status_code == 404
+
+
+@pytest.fixture
+def slow_link(cluster, joined, monkeypatch):
+    """The way to the bucket carries 500 kB a second on each connection."""
+
+    def pump(source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(50_000):
+                time.sleep(len(data) / 500_000)
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+    def accept():
+        with contextlib.suppress(OSError):
+            while near := stack.enter_context(listener.accept()[0]):
+                far = stack.enter_context(socket.create_connection(("127.0.0.1", cluster._s3_port)))
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=pump, args=ends, daemon=True).start()
+
+    with contextlib.ExitStack() as stack, socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{listener.getsockname()[1]}")
+        yield
+
+
+@pytest.mark.slow
+def test_a_large_blob_crosses_a_slow_link_both_ways(slow_link, tmp_path, monkeypatch):
+    """Each way takes longer than the bucket may be silent, and than a client waits for a byte."""
+    name = open_store("s3://stoker/slow", 10**9).put(data := os.urandom(6_000_000))
+    with Server(tmp_path / "server", "--store", "s3://stoker/slow") as own:
+        monkeypatch.setenv("STOKER_SERVER", own.url)
+        assert http.Client(_settings.read()).blob(name) == data
+
+
+def test_an_idle_worker_writes_only_that_it_is_alive(cluster):
+    with redis.Redis.from_url(cluster.broker, decode_responses=True) as valkey:
+        until(lambda: not valkey.keys("stoker:queue:*.msgs"))
+        with valkey.monitor() as monitor:
+            looks, commands = 0, []
+            while looks < 12:
+                commands.append(monitor.next_command()["command"])
+                looks += commands[-1] == "SMEMBERS stoker:running"
+    reads = (
+        "SMEMBERS",
+        "LLEN",
+        "HLEN",
+        "GET",
+        "HGETALL",
+        "TTL",
+        "MULTI",
+        "EXEC",
+        "CLIENT",
+        "HELLO",
+    )
+    others = ("SET stoker:worker:", "SADD stoker:workers", "HINCRBYFLOAT stoker:totals", "(")
+    assert [command for command in commands if not command.startswith(reads + others)] == []
+
+
+@pytest.mark.slow
+def test_a_message_that_a_dead_worker_took_but_never_began_comes_back(cluster):
+    cluster.kill("worker", signal.SIGTERM)
+    post(cluster.a, request := scaling(59)).raise_for_status()
+    broker = Broker(cluster.broker)
+    [job] = broker.jobs([request.job])
+    assert next(broker.queues().consume(job.queue, 1, 0)).args[0] == job.id
+    cluster.restart("worker")
+    until(lambda: cluster.b.get(f"/v1/keys/{request.parts.key}").json()["variants"])

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -17,9 +18,13 @@ from support import (
     scaling,
 )
 
+import stoker
+from stoker import _settings
 from stoker._graph import codec
 from stoker._graph.model import Node, Ref, Tensor
 from stoker._protocol import key, messages
+from stoker._store import Store
+from stoker._supply.http import Client
 
 GOOD = request_for(graph_of())
 
@@ -154,3 +159,14 @@ def test_metrics_count_what_happened_under_labels_that_no_client_chooses(server)
     lines = [json.loads(line) for line in (server.home / "server.log").read_text().splitlines()]
     events = [line["event"] for line in lines if line.get("key") == request.parts.key]
     assert events == ["build started", "build done"]
+
+
+@pytest.mark.parametrize("size", [0, 5, 9 << 20])
+def test_a_blob_of_any_size_arrives_whole_or_not_at_all(server, size):
+    client, data = Client(_settings.read()), os.urandom(size)
+    name = Store(server.home, 10**12).put(data)
+    assert client.blob(name) == data
+    next(server.home.glob(f"store/blobs/*/{name}")).write_bytes(b"?" + data)
+    with pytest.raises(stoker.StokerError, match=r"corrupt, truncated or gone|IncompleteRead"):
+        client.blob(name)
+    assert server.http.get(f"/v1/blobs/{name}").status_code == 404

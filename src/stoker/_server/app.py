@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 from stoker._errors import BuildError, CorruptError, FormatError, TooLargeError, UnreachableError
 from stoker._protocol import key, messages, platform, signing
 from stoker._protocol.messages import BuildRequest, BuildStatus, Variant
-from stoker._server import metrics, openapi, page
+from stoker._server import blobs, metrics, openapi, page
 from stoker._server.access import Gate, Tokens
 from stoker._server.admission import admit
 from stoker._server.jobs import Jobs
@@ -61,11 +61,12 @@ def create_app(jobs: Jobs, store: Store, tokens: Tokens) -> ASGIApp:
 
     async def blob(request: Request) -> Response:
         try:
-            data = await asyncio.to_thread(store.get, _digest_in(request))
+            return await asyncio.to_thread(
+                blobs.response, store, _digest_in(request), lookups.forget
+            )
         except CorruptError:
             lookups.forget()
             raise
-        return _bytes(data)
 
     async def list_traces(request: Request) -> Response:
         found = await asyncio.to_thread(traces.ids, store, _digest_in(request, "name"))
@@ -83,7 +84,7 @@ def create_app(jobs: Jobs, store: Store, tokens: Tokens) -> ASGIApp:
         if (data := await asyncio.to_thread(traces.read, store, name, id)) is None:
             raise HTTPException(404, "no such trace")
         jobs.counts["traces served"] += 1
-        return _bytes(data)
+        return blobs.whole(data)
 
     async def health(_: Request) -> Response:
         now = await jobs.overview()
@@ -170,10 +171,6 @@ def _publish(store: Store, name: str, id: str, data: bytes) -> None:
         traces.publish(store, name, data)
     except OSError as error:
         raise UnreachableError(f"the store cannot be written: {error.strerror}") from None
-
-
-def _bytes(data: bytes) -> Response:
-    return Response(data, headers=_AS_DECLARED, media_type="application/octet-stream")
 
 
 def _json(value: object, status: int = 200) -> Response:

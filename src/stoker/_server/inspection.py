@@ -3,6 +3,7 @@
 import gc
 import resource
 import sys
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -70,7 +71,7 @@ def _spelled(graph: bytes) -> bytes:
     return shortened("\n".join(text.lines(codec.decode(graph)))).encode()
 
 
-TASKS = {
+TASKS: dict[str, Callable[[bytes], bytes]] = {
     "check": lambda body: codec.pack(check(body)),
     "spell a graph": _spelled,
     "spell a request": lambda body: _spelled(messages.decode_request(body).graph),

@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol
 
 from stoker._paths import write_atomically
 
+_PIECE = 4 << 20
+
 
 class File(NamedTuple):
     used: float
@@ -28,6 +30,9 @@ class Files(Protocol):
 
     def read(self, path: str, use: bool) -> bytes:
         """`use` makes the file the most recently used."""
+
+    def stream(self, path: str) -> tuple[int, Iterator[bytes]]:
+        """Its size and its pieces. This counts as a use."""
 
     def write(self, path: str, data: bytes) -> None:
         """Readers see the whole file or none of it."""
@@ -56,6 +61,18 @@ class Folder:
                 with contextlib.suppress(OSError):
                     os.utime(file.fileno())
             return file.readall()
+
+    def stream(self, path: str) -> tuple[int, Iterator[bytes]]:
+        def pieces() -> Iterator[bytes]:
+            with file:
+                with contextlib.suppress(OSError):
+                    os.utime(file.fileno())
+                while piece := file.read(min(size + 1, _PIECE)):
+                    yield piece
+
+        file = open(f"{self.root}/{path}", "rb")  # noqa: SIM115
+        size = os.fstat(file.fileno()).st_size
+        return size, pieces()
 
     def write(self, path: str, data: bytes) -> None:
         try:

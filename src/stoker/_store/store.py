@@ -6,6 +6,7 @@ any number of processes can share a store without locks.
 """
 
 import contextlib
+import hashlib
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -66,10 +67,25 @@ class Store:
         return name
 
     def get(self, name: str, use: bool = True) -> bytes:
-        try:
+        with _reading(name):
             return self.read(blob_path(name), use)
-        except OSError as error:
-            raise CorruptError(f"blob {name[:12]} cannot be read: {error.strerror}") from None
+
+    def stream(self, name: str) -> tuple[int, Iterator[bytes]]:
+        """A blob's size and pieces. The last piece comes only if all of them match the name."""
+
+        def checked() -> Iterator[bytes]:
+            hashed, left, piece = hashlib.sha256(), size, b""
+            with _reading(name):
+                for piece in pieces:
+                    hashed.update(piece)
+                    if (left := left - len(piece)) > 0:
+                        yield piece
+            self._check(blob_path(name), hashed.hexdigest())
+            yield piece
+
+        with _reading(name):
+            size, pieces = self.files.stream(blob_path(name))
+        return size, checked()
 
     def add(self, variant: Variant) -> None:
         """Publish a variant, whose blobs are stored already."""
@@ -152,11 +168,13 @@ class Store:
 
     def read(self, path: str, use: bool = True) -> bytes:
         """A file's bytes. One that does not match its name is removed."""
-        data, name = self.files.read(path, use), digest_in(path)
-        if digest(data) != name:
+        self._check(path, digest(data := self.files.read(path, use)))
+        return data
+
+    def _check(self, path: str, found: str) -> None:
+        if found != (name := digest_in(path)):
             self.files.remove(path)
             raise CorruptError(f"the stored file {name[:12]} is corrupt or truncated")
-        return data
 
     def _beside(self, folders: tuple[str, ...]) -> Iterator[File]:
         for folder in folders:
@@ -165,3 +183,11 @@ class Store:
     def _write(self, path: str, data: bytes) -> None:
         self.files.write(path, data)
         self._room -= len(data)
+
+
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CorruptError(f"blob {name[:12]} cannot be read: {error.strerror}") from None

@@ -9,6 +9,7 @@ import contextlib
 import encodings.idna  # noqa: F401
 import functools
 import importlib.metadata
+import io
 import ipaddress
 import ssl
 from collections.abc import Iterator
@@ -50,6 +51,7 @@ class Transport:
         headers = {"User-Agent": _AGENT}
         if body is not None:
             headers["Content-Type"] = "application/octet-stream"
+            headers["Content-Length"] = str(len(body))
         if self.settings.server is None:
             with self._reaching(), self._embedded(timeout) as pool:
                 return _send(pool, method, path, body, headers, timeout)
@@ -136,7 +138,9 @@ def _send(
     pool: Any, method: str, url: str, body: bytes | None, headers: dict[str, str], timeout: float
 ) -> Answer:
     options = {"retries": False, "redirect": False, "preload_content": False, "timeout": timeout}
-    with pool.urlopen(method, url, body=body, headers=headers, **options) as response:
+    # As a file it goes in blocks, so that the timeout is for each of them and not for all.
+    blocks = None if body is None else io.BytesIO(body)
+    with pool.urlopen(method, url, body=blocks, headers=headers, **options) as response:
         try:
             seconds = urllib3.Retry().get_retry_after(response) or 0
         except InvalidHeader:
