@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import Server, cli, only_native_calls, run_script
+from support import Server, cli, only_native_calls, run_script, stored_variant
 
 import stoker
+from deploy.local import write_signing_key
+from stoker._bundle import file
 from stoker._protocol import messages, signing
-from stoker._store import Store
+from stoker._store import Store, archive, traces
 
 ROOT = Path(__file__).parents[1]
 NET = """
@@ -84,6 +86,20 @@ def test_what_the_release_saved(release, tmp_path, home):
     assert cli("store", "verify").returncode == cli("show", keys[0]).returncode == 0
     profile = next(out.glob("src/stoker/_hardware/data/cpu.json"))
     assert stoker.predict(torch.mm, (x.T, x), hardware=profile).seconds > 0
+
+
+@pytest.mark.slow
+def test_the_release_opens_a_signed_bundle_and_an_export_with_traces(release, home, tmp_path):
+    write_signing_key(key := tmp_path / "key.pem")
+    contents = file.read(ROOT / "tests/bundle/samples/v1.stoker")
+    file.write(bundle := tmp_path / "signed", contents, signing.Signer(key))
+    stored_variant(store := Store(home, 10**9), b"code")
+    traces.publish(store, "0" * 64, b"trace")
+    assert archive.write(store, tmp_path / "all.tar") == (1, 1)
+    done = cli("store", "import", tmp_path / "all.tar", "--store", tmp_path / "old", **release)
+    assert done.stdout == "imported 1 variants\n", done.stderr
+    script = f"import stoker; print(json.dumps([*stoker.load('{bundle}').state_dict()]))"
+    assert run_script(script, **release, STOKER_POLICY="off") == ["weight", "row"]
 
 
 def test_a_variant_gains_a_field_and_keeps_its_signature(tmp_path, monkeypatch):
