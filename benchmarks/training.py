@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+import stoker
 from benchmarks import models
-from benchmarks.probes import compiler, interleaved, main, until_native
+from benchmarks.probes import compiler, interleaved, main
 
 STEPS = ("MiniLM", "convolutions with batch norms", "graph network", "sparse embedding")
 
@@ -47,6 +48,13 @@ def _workload(name: str) -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
     )
 
 
+def _settle(call: Callable[[], None]) -> None:
+    """A part that has sparse gradients stays uncompiled, and is timed as it is."""
+    for _ in range(4):
+        stoker.wait()
+        call()
+
+
 def step(name: str) -> dict[int, dict[str, list[float]]]:
     """Milliseconds by the number of threads. The optimizer is not compiled."""
     torch.manual_seed(0)
@@ -61,13 +69,14 @@ def step(name: str) -> dict[int, dict[str, list[float]]]:
             optimizer.step()
 
         call()
-        # The backend leaves a graph with sparse gradients uncompiled.
-        if contender != "eager" and (name, contender) != ("sparse embedding", "backend"):
-            until_native(call)
+        if contender != "eager":
+            _settle(call)
         torch.manual_seed(0)
         call()
         gradients.append([w.grad.to_dense() for w in model.parameters() if w.grad is not None])
         calls[contender] = call
+    assert stoker.stats().native_calls, stoker.stats()
+    print(stoker.stats())
     torch.testing.assert_close(gradients[1:], gradients[:1] * 2)
     found = {}
     for threads in (1, 2):

@@ -84,15 +84,15 @@ def test_a_signature_serves_only_its_own_purpose(signed, purpose):
             stoker.load(signed)
 
 
-def test_a_stripped_or_released_bundle_warns_and_strict_refuses_it(signed, warnings_given):
+@pytest.mark.filterwarnings("error:stoker. .* is not signed")
+def test_a_stripped_or_released_bundle_warns_and_a_filter_refuses_it(signed):
     stoker.load(signed, options=OFF)
-    assert not warnings_given()
     file.write(signed, file.read(signed))
-    for count, path in enumerate((signed, SAMPLE), 1):
-        with pytest.raises(stoker.StokerError, match="is not signed"):
-            stoker.load(path, options={"strict": True})
-        assert list(stoker.load(path, options=OFF).state_dict()) == ["weight", "row"]
-        assert sum("is not signed" in warning for warning in warnings_given()) == count
+    for path in (signed, SAMPLE):
+        with pytest.raises(UserWarning, match="is not signed"):
+            stoker.load(path)
+        with pytest.warns(match="is not signed"):
+            assert list(stoker.load(path, options=OFF).state_dict()) == ["weight", "row"]
 
 
 def test_a_write_to_the_file_after_the_check_changes_nothing(signed):

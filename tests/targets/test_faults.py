@@ -248,6 +248,11 @@ def test_accumulating_stores():
     x, rows = torch.randn(130, 2, 3).permute(1, 2, 0), torch.randn(3, 22, 2).permute(2, 0, 1)
     assert_same(added, [x, torch.randint(130, (22,)), rows, torch.randn(130)])
 
+    def wide(x, at, rows):
+        return x.index_put((at,), rows, accumulate=True) + x.index_add(0, at[0] % 9, rows[0])
+
+    assert_same(wide, [torch.randn(9, 4, 5), torch.randint(-9, 9, (3, 7)), torch.randn(3, 7, 4, 5)])
+
 
 def test_reduced_bytes():
     def extremes(x):

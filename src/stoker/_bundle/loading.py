@@ -1,5 +1,6 @@
 """From a file to a Bundle."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from stoker._bundle import file
 from stoker._bundle.bundle import Bundle
 from stoker._errors import BundleError, FormatError
 from stoker._graph import codec
-from stoker._log import warn_once
+from stoker._log import StokerWarning
 from stoker._protocol import messages
 from stoker._torch import versions
 
@@ -21,13 +22,12 @@ def load(path: Path, options: Mapping[str, object] | None) -> Bundle:
     settings = _settings.for_running({**own, **(options or {})})
     if public_keys and not contents.signed:
         # A file that was stripped of its signature looks the same as one that never had any.
-        message = (
-            f"{path} is not signed, so nothing vouches for its weights and its graph;"
-            " save it with STOKER_PUBLISH_KEY set"
+        warnings.warn(
+            f"stoker: {path} is not signed, so nothing vouches for its weights and its graph;"
+            " save it with STOKER_PUBLISH_KEY set",
+            StokerWarning,
+            stacklevel=3,
         )
-        if settings.strict:
-            raise BundleError(message)
-        warn_once(message, message)
     blobs = [name for variant in manifest.variants for name in variant.blobs.values()]
     notes = [name for variant in manifest.variants for name in variant.notes.values()]
     blobs += [name for name in notes if file.blob_name(name) in contents.entries]

@@ -2,7 +2,7 @@
 
 import torch
 
-from stoker._targets.inductor.faults import arithmetic, checks, grids, lists, reductions
+from stoker._targets.inductor.faults import arithmetic, checks, grids, lists, reductions, rows
 from stoker._targets.inductor.faults.remedy import ANY, Fault, always
 from stoker._torch import numbers
 from stoker._torch.inductor import loops, writes
@@ -95,6 +95,8 @@ FAULTS = (
     Fault(
         "accumulating_stores",
         "Vectorised, a store that adds can count its place in a tile twice, and leave its buffer.",
+        eager={"index_add": rows.are_wide},
+        spelled={"index_put": rows.put},
         patches=(loops.accumulating_one_by_one,),
     ),
     Fault(
@@ -305,7 +307,7 @@ FAULTS = (
         spelled={
             _INDEXED: checks.index_from_zero,
             "index_fill": checks.index_from_either_end,
-            "index.Tensor index_put": checks.advanced_indices,
+            "index.Tensor": checks.advanced_indices,
             "embedding": checks.embedding,
             "_assert_scalar": checks.scalar_fact,
         },
