@@ -122,7 +122,7 @@ class Router:
             return self._excused(reason, args, kwargs)
         if not hasattr(self.table, "folder"):
             self.table.folder = self._folder()
-            self.scheduler.shared.publish_folder(self.table.folder)
+            self.scheduler.shared.begin(self.table.folder)
         traces: Iterable[Trace] = ()
         if self.table.has_unread or self.table.traces is not tried:
             traces = self.table.everything()
@@ -151,6 +151,10 @@ class Router:
         try:
             if grad not in found.breaks and not self.arguments.get("fullgraph"):
                 found.breaks.setdefault(grad, breaks.read(self.table.folder, call))
+            if found.breaks.get(grad, True) is None:
+                offered = self.scheduler.shared.known.breaks
+                if broken := breaks.among(offered, self.table.folder, call):
+                    found.breaks[grad] = broken
             case, tensors = cases.describe(*call[1:])
             situation = Situation(
                 self._why_no_child(),

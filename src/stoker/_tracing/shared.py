@@ -51,11 +51,19 @@ class Shared:
         is_online = settings.server is not None and settings.policy != "offline"
         self.asks = is_online and bool(settings.public_keys)
         self.publishes = is_online and settings.publish_key is not None
-        self._offers, self._seen = Offers(), set[str]()
+        self.known, self._seen = Offers(), set[str]()
+
+    def begin(self, folder: Path) -> None:
+        """At the first call, so that the next one already knows of a graph break."""
+        self._send(folder, functools.partial(_files, folder))
+        if self.asks and not saved.paths(folder, ".trace", ".break", saved.SHARED):
+            work = functools.partial(self.offers, folder)
+            runner.add(Task("trace", None, work, "the server is being asked for its traces"))
+            runner.start()
 
     def offers(self, folder: Path) -> Offers:
         """It waits for the network. Each trace is downloaded once."""
-        server, offers = self.settings.server, self._offers
+        server, offers = self.settings.server, self.known
         if not self.asks:
             return offers
         if time.monotonic() < _rests_until.get(server, 0):
@@ -71,7 +79,7 @@ class Shared:
         return offers
 
     def _download(self, folder: Path) -> None:
-        client, offers = self._client(), self._offers
+        client, offers = self._client(), self.known
         with runner.blocked():
             listed = client.traces(folder.name)[: saved.MAX_FILES]
         if not listed:
@@ -88,7 +96,7 @@ class Shared:
                 self._take(folder / f"{each}{saved.SHARED}", data)
 
     def _take(self, path: Path, data: bytes) -> None:
-        offers = self._offers
+        offers = self.known
         if (opened := saved.unsealed(path.parent, data, self.settings.public_keys)) is None:
             offers.lack = "no key in STOKER_PUBLIC_KEY has signed the server's trace for it"
             failed(offers.lack, f"a shared trace of {self.name} is refused: {offers.lack}")
@@ -101,9 +109,6 @@ class Shared:
 
     def publish(self, file: File) -> None:
         self._send(file[0].parent, lambda: [file])
-
-    def publish_folder(self, folder: Path) -> None:
-        self._send(folder, functools.partial(_files, folder))
 
     def _send(self, folder: Path, files: Callable[[], Iterable[File]]) -> None:
         def work() -> None:
