@@ -400,6 +400,11 @@ def server(lab: Lab, options: argparse.Namespace) -> None:
     lab.run("benchmarks.load")
 
 
+def sandbox(lab: Lab, options: argparse.Namespace) -> None:
+    """A build in the sandbox, over one without."""
+    lab.run("benchmarks.sandbox")
+
+
 def predictions(lab: Lab, options: argparse.Namespace) -> None:
     """Calibrates this CPU, and compares predictions with measurements."""
     lab.run("benchmarks.predictions", "cpu")
@@ -433,6 +438,7 @@ def main() -> None:
         bundles,
         training,
         server,
+        sandbox,
         predictions,
     )
     parts = {part.__name__: part for part in listed}

@@ -82,6 +82,11 @@ def compiler_script(folder, *lines):
     return str(path)
 
 
+def log_of(server, variant):
+    """What a job printed. A stand-in compiler reports by appending to the file `log`."""
+    return Store(server.home, 10**12).get(variant["notes"]["log"]).decode()
+
+
 def stored_variant(store, data):
     parts = key.local_parts(data, "inductor", {})
     guards = (Apply("le", (Sym(0), 4096)),)

@@ -29,6 +29,12 @@ def runtime_dir() -> Path:
     return path
 
 
+def toolchains_dir() -> Path:
+    """What jobs share, in a folder for each compiler, CPU level and release."""
+    (path := runtime_dir() / "toolchain").mkdir(exist_ok=True)
+    return path
+
+
 def typed(path: str | os.PathLike[str]) -> Path:
     """A path as a person gives it, perhaps with a `~` that no shell has seen."""
     return Path(os.path.expanduser(path))

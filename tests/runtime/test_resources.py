@@ -117,7 +117,7 @@ def test_the_cap_covers_traces_and_the_least_recently_used_go_first(home, monkey
 
 
 def test_old_toolchains_are_removed(tmp_path, monkeypatch):
-    monkeypatch.setattr(engine, "runtime_dir", lambda: tmp_path)
+    monkeypatch.setattr(engine, "toolchains_dir", lambda: tmp_path / "toolchain")
     for hours in (0, 2, 3, 4, 5, 200):
         (folder := tmp_path / "toolchain" / str(hours)).mkdir(parents=True)
         (folder / "prelude.h.gch").touch()

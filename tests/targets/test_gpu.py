@@ -1,6 +1,7 @@
 """What can be checked of the route for a GPU without one. scripts/check-gpu does the rest."""
 
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -13,10 +14,12 @@ from support import (
     Server,
     compiler_script,
     graph_of,
+    log_of,
     native,
     only_native_calls,
     post,
     request_for,
+    resolvers,
     run_script,
 )
 from torch._subclasses import FakeTensorMode
@@ -32,6 +35,7 @@ from stoker._log import counts
 from stoker._native.dispatch import Dispatcher
 from stoker._protocol import gpus
 from stoker._report.ledger import Label
+from stoker._store import Store
 from stoker._targets import sums
 from stoker._targets.inductor import cuda
 from stoker._targets.inductor.faults import checks
@@ -145,7 +149,7 @@ def test_a_tracing_child_sees_no_gpu_and_leaves_code_that_asks_to_its_parent():
 def stage(tmp_path_factory):
     """A server that takes CPU graphs along a GPU's route. Its compiler notes the GPUs it sees."""
     place = tmp_path_factory.mktemp("stage")
-    compiler = compiler_script(place, f'echo "[$CUDA_VISIBLE_DEVICES]" >{place}/seen')
+    compiler = compiler_script(place, '[ -e request ] && echo "[$CUDA_VISIBLE_DEVICES]" >>log')
     python = (sys.executable, "-c", REHEARSING)
     with Server(place, python=python, CXX=compiler, CUDA_VISIBLE_DEVICES="3") as running:
         yield running
@@ -155,6 +159,11 @@ def stage(tmp_path_factory):
 def rehearsal(stage, monkeypatch):
     monkeypatch.setenv("STOKER_SERVER", stage.url)
     monkeypatch.setattr(gpus, "rehearsing", True)
+
+
+def gpus_seen(stage):
+    [variant, *_] = Store(stage.home, 10**12).variants(resolvers()[-1].parts.key)
+    return set(re.findall(r"(?m)^\[\d*\]$", log_of(stage, {"notes": variant.notes})))
 
 
 def step(state, x, at):
@@ -180,12 +189,12 @@ def test_the_route_keeps_the_runtimes_promises(rehearsal, stage, monkeypatch):
     compare(5, 4), compare(7, 5)
     with pytest.raises(IndexError):
         compiled(torch.ones(12)[4:], torch.ones(5, 8), torch.tensor([0, 9]))
-    assert (stage.home / "seen").read_text() == "[3]\n"
+    assert gpus_seen(stage) == {"[3]"}
 
     # A job for a CPU comes from the warm parent, which has never looked at a GPU.
     monkeypatch.setattr(gpus, "rehearsing", False)
     native(lambda x: x * 2)(at)
-    assert (stage.home / "seen").read_text() == "[]\n"
+    assert gpus_seen(stage) == {"[]"}
 
 
 class Recording(cuda.Host):

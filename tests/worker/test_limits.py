@@ -5,30 +5,37 @@ import time
 
 import pytest
 import torch
-from support import Server, build, compiler_script, metrics, post, scaling, until
+from support import Server, build, compiler_script, log_of, metrics, post, scaling, until
 
 import stoker
 from stoker._supply import http
 
+KEPT = ("COMPILER_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "TRITON_LIBDEVICE_PATH", "SSL_CERT_DIR")
+
 
 @pytest.fixture(scope="module")
 def limited(tmp_path_factory):
-    """Its compiler does what the file `then` says, when it is given a graph."""
+    """Its compiler does what the file `then` says, when it is given a graph. The folder is
+    readable because it is in COMPILER_PATH."""
     place = tmp_path_factory.mktemp("limited")
     compiler = compiler_script(place, f"[ -e graph.cpp ] && . {place}/then")
     limits = ("--jobs", "1", "--max-queue", "1", "--max-memory", "2GB", "--max-output", "50MB")
-    with Server(place, *limits, CXX=compiler, AWS_SECRET_ACCESS_KEY="hidden") as own:
+    env = {
+        "AWS_SECRET_ACCESS_KEY": "hidden",
+        **dict.fromkeys(KEPT, str(place)),
+    }
+    with Server(place, *limits, CXX=compiler, **env) as own:
         own.then = (place / "then").write_text
         yield own
 
 
 def test_a_job_has_a_scratch_folder_and_none_of_the_secrets(limited):
-    seen = limited.home / "seen"
-    limited.then(f"{{ pwd; env; cat /proc/$PPID/environ; }} > {seen}")
-    assert build(limited.http, scaling(51))["state"] == "done"
-    scratch, *environment = seen.read_text().splitlines()
+    limited.then("{ pwd; env; cat /proc/$PPID/environ; } >> log")
+    seen = log_of(limited, build(limited.http, scaling(51))["variant"])
+    scratch, *environment = seen.splitlines()
     assert f"TMPDIR={scratch}" in environment and not limited.home.joinpath(scratch).exists()
-    assert "hidden" not in seen.read_text() and "STOKER_" not in seen.read_text()
+    assert {f"{name}={limited.home}" for name in KEPT} <= set(environment)
+    assert "hidden" not in seen and "STOKER_" not in seen
 
 
 @pytest.mark.parametrize(
@@ -56,7 +63,7 @@ def test_a_job_past_a_limit_fails_and_is_remembered(limited, factor, action, cau
 
 
 def test_a_killed_job_is_tried_again(limited):
-    limited.then(f": > {limited.home}/then; kill -KILL $PPID")
+    limited.then(f"grep -q 'build retried' {limited.home}/server.log || kill -KILL $PPID")
     assert build(limited.http, scaling(55))["state"] == "done"
     assert '"build retried"' in (limited.home / "server.log").read_text()
 

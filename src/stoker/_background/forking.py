@@ -24,7 +24,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stoker._background import confinement
+from stoker._background import confinement, seccomp
 
 # Against a busy thread of the user's, this gets a quarter of a core. With more, Linux may put two
 # of OpenMP's threads on one core, where each barrier takes milliseconds.
@@ -36,7 +36,6 @@ ANY_KIND = 0x40000000
 _SHARES_MEMORY, _SUSPENDS_CALLER = 0x100, 0x4000
 _FIXED, _MOST_COPIED = 0x10, 1 << 20
 _CLOSE_RANGE, _LAST = 436, 2**31 - 1
-_NO_NEW_PRIVILEGES, _SET_SECCOMP, _FILTER = 38, 22, 2
 # The exit status of a child that the kernel would not confine.
 UNCONFINED = 99
 # In a confined copy, every object that it began with.
@@ -75,7 +74,7 @@ def confined_copy(channel: int, limits: Mapping[int, int]) -> int:
     def step(name: str, *args: int | bytes | ctypes.Array[ctypes.c_char]) -> Callable[[], int]:
         return partial(libc[name], *(word(a) if isinstance(a, int) else a for a in args))
 
-    rules, shared = confinement.instructions(), _shared_memory()
+    rules, shared = seccomp.instructions(confinement.RULES), _shared_memory()
     code = ctypes.create_string_buffer(b"".join(rules))
     program = struct.pack("HP", len(rules), ctypes.addressof(code))
     # Each of these gives 0 if it works.
@@ -83,8 +82,8 @@ def confined_copy(channel: int, limits: Mapping[int, int]) -> int:
         step("setpgid", 0, 0),
         step("syscall", _CLOSE_RANGE, 0, channel - 1, 0),
         step("syscall", _CLOSE_RANGE, channel + 1, _LAST, 0),
-        step("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0),
-        step("prctl", _SET_SECCOMP, _FILTER, program, 0, 0),
+        step("prctl", seccomp.NO_NEW_PRIVILEGES, 1, 0, 0, 0),
+        step("prctl", seccomp.SET_SECCOMP, seccomp.FILTER, program, 0, 0),
     ]
     failures = filter(None, map(operator.call, confine))
     in_child: list[Callable[[], Any]] = [
@@ -97,7 +96,7 @@ def confined_copy(channel: int, limits: Mapping[int, int]) -> int:
         partial(_kept.extend, map(operator.call, [gc.get_objects])),
         ctypes.pythonapi["PyOS_AfterFork_Child"],
     ]
-    clone = step("syscall", confinement.number("clone") or -1, 0, 0, 0, 0, 0)
+    clone = step("syscall", seccomp.number("clone") or -1, 0, 0, 0, 0, 0)
     ids: list[int] = []
     # A collection would run finalizers.
     split: list[Callable[[], Any]] = [gc.disable, partial(ids.extend, map(operator.call, [clone]))]
@@ -123,7 +122,7 @@ def confined_copy(channel: int, limits: Mapping[int, int]) -> int:
 def twin() -> int:
     """Forks a confined copy, which has no other threads. `os.fork` would wait for the locks that
     those left behind."""
-    numbers = map(ctypes.c_long, (confinement.number("clone") or -1, signal.SIGCHLD, 0, 0, 0, 0))
+    numbers = map(ctypes.c_long, (seccomp.number("clone") or -1, signal.SIGCHLD, 0, 0, 0, 0))
     return _checked(ctypes.PyDLL(None, use_errno=True).syscall(*numbers))
 
 

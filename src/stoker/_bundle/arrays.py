@@ -1,6 +1,5 @@
 """Calling an IREE bundle with numpy arrays, where torch is not installed."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy
 from numpy.lib.stride_tricks import as_strided
 
-from stoker import _targets
+from stoker import _cgroups, _targets
 from stoker._bundle import file, trees
 from stoker._bundle.rules import Rules
 from stoker._errors import BundleError, InputError
@@ -31,7 +30,7 @@ class ArrayRunner:
         from stoker._targets.iree import load
 
         self.weights = {name: self._weight(name) for name in contents.views}
-        self._threads = len(os.sched_getaffinity(0))
+        self._threads = _cgroups.cores()
         self._programs, own = {}, key.digest(codec.pack(graph))
         for variant in self.manifest.variants:
             if (

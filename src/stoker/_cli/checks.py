@@ -14,6 +14,7 @@ from stoker._protocol.messages import no_worker_has
 from stoker._settings import Settings
 from stoker._supply.http import Client
 from stoker._torch import versions
+from stoker._worker import sandbox
 
 _LOW_DISK = 200_000_000
 
@@ -32,6 +33,8 @@ def run_all() -> list[Finding]:
         return [Finding("settings", False, str(error), "correct or unset that variable")]
     found = [_torch(), _compiler(settings), _server(settings), _store(settings), _platform()]
     builds_here = settings.server is None and settings.policy not in ("offline", "off")
+    if builds_here or (settings.server and found[2].ok):
+        found.append(_sandbox(settings))
     reason = _targets.missing(settings.target) or _targets.missing(settings.target, builds_here)
     if reason:
         found.append(Finding("target", False, *reason.split(": ", 1)))
@@ -93,6 +96,23 @@ def _server(settings: Settings) -> Finding:
     if not health.compiler:
         return Finding("server", False, f"{client.name} has no C++ compiler", "install g++ there")
     return Finding("server", True, f"{client.name} is up")
+
+
+def _sandbox(settings: Settings) -> Finding:
+    """Its lack is no fault, since builds work without it."""
+    lack, fix = sandbox.lack(), "use a kernel with Landlock and seccomp"
+    if settings.server:
+        try:
+            is_there = Client(settings, start=False).health().sandboxed
+        except StokerError as error:
+            return Finding("sandbox", False, str(error))
+        lack = None if is_there else "the server has a worker without one"
+        fix += " there, and drop --no-sandbox"
+    if lack:
+        return Finding(
+            "sandbox", True, f"none, so a build can do all that its user can: {lack}", fix
+        )
+    return Finding("sandbox", True, "builds are confined by Landlock and seccomp")
 
 
 def _store(settings: Settings) -> Finding:

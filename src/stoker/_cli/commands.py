@@ -137,7 +137,7 @@ def stop() -> None:
 
 @app.command()
 def doctor(as_json: Json = False) -> None:
-    """Check torch, the compiler, the server, the store and the platform, and say what to fix."""
+    """Check torch, the compiler, server, store, platform and sandbox, and say what to fix."""
     findings = checks.run_all()
     if as_json:
         typer.echo(json.dumps({"checks": msgspec.to_builtins(findings)}))

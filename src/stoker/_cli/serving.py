@@ -28,6 +28,9 @@ Output = Annotated[str, typer.Option(help="What a build may write.")]
 SigningKey = Annotated[
     Path | None, typer.Option(parser=options.path, help="An Ed25519 key in PEM, to sign builds.")
 ]
+NoSandbox = Annotated[
+    bool, typer.Option("--no-sandbox", help="Let builds do all that this user can.")
+]
 
 
 def serve(
@@ -54,6 +57,7 @@ def serve(
     max_memory: Memory = "8GB",
     max_output: Output = "1GB",
     signing_key: SigningKey = None,
+    no_sandbox: NoSandbox = False,
 ) -> None:
     """Run a compile server for a team. STOKER_TOKEN, if set, is a token that may build.
 
@@ -75,6 +79,7 @@ def serve(
     if broker:
         for option in context.command.params:
             own = option.name in ("slots", "timeout", "max_memory", "max_output", "signing_key")
+            own |= option.name == "no_sandbox"
             if own and context.params[str(option.name)] != option.default:
                 raise SettingError(f"with --broker, give {option.opts[0]} to `stoker worker`")
         shared = _broker(broker)
@@ -82,7 +87,8 @@ def serve(
 
         jobs = ClusterJobs(shared, max_queue)
     else:
-        builder = _builder(store, slots, timeout, max_memory, max_output, signing_key)
+        limits, secrets = (timeout, max_memory, max_output), (token_file, tls_cert, tls_key)
+        builder = _builder(store, slots, *limits, signing_key, no_sandbox, secrets=secrets)
         jobs = LocalJobs(builder, max_queue)
     address, port = listener.getsockname()[:2]
     if not tls_cert and not ipaddress.ip_address(address).is_loopback:
@@ -104,6 +110,7 @@ def worker(
     max_memory: Memory = "8GB",
     max_output: Output = "1GB",
     signing_key: SigningKey = None,
+    no_sandbox: NoSandbox = False,
 ) -> None:
     """Build the jobs of servers that have the same --broker and --store."""
     settings = _settings.read()
@@ -114,7 +121,8 @@ def worker(
         if not platform.same_architecture(level):
             raise SettingError(f"a {platform.system()} worker cannot build for {level}")
     store, shared = _opened(place, broker, settings), _broker(broker)
-    builder = _builder(store, slots, timeout, max_memory, max_output, signing_key, platforms)
+    limits = (timeout, max_memory, max_output)
+    builder = _builder(store, slots, *limits, signing_key, no_sandbox, platforms)
     from stoker._worker import service
 
     service.work(
@@ -163,7 +171,9 @@ def _builder(
     memory: str,
     output: str,
     signing_key: Path | None,
+    no_sandbox: bool,
     platforms: tuple[str, ...] = (),
+    secrets: tuple[Path | None, ...] = (),
 ) -> "Builder":
     from stoker._worker.builder import Builder, default_slots
     from stoker._worker.limits import Limits
@@ -172,4 +182,6 @@ def _builder(
     signer = signing.Signer(signing_key) if signing_key else None
     if signer:
         _log.event("signing", public_key=signer.public_key)
-    return Builder(store, slots or default_slots(), Limits(timeout, *sizes), signer, platforms)
+    slots, limits = slots or default_slots(sizes[0]), Limits(timeout, *sizes)
+    closed = [path.absolute() for path in (signing_key, *secrets) if path]
+    return Builder(store, slots, limits, signer, platforms, not no_sandbox, closed)

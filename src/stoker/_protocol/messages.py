@@ -89,6 +89,8 @@ class Health(msgspec.Struct, frozen=True):
     broker: bool | None = None
     # The build of torch of each worker. `torch` is one of them.
     torches: tuple[str, ...] = ()
+    # Whether every worker runs its jobs in a sandbox.
+    sandboxed: bool = False
 
 
 class Refusal(msgspec.Struct, frozen=True):

@@ -85,6 +85,7 @@ def create_app(jobs: Jobs, store: Store, tokens: Tokens) -> ASGIApp:
                 workers=len(now.workers),
                 broker=now.broker,
                 torches=tuple(sorted({offer.torch for offer in now.workers})),
+                sandboxed=all(offer.sandboxed for offer in now.workers),
             )
         )
 

@@ -5,19 +5,29 @@ Nothing else writes artifacts to a server's store.
 
 import contextlib
 import logging
-import os
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from stoker._errors import BuildError, CorruptError, StokerError, UnreachableError, describe
+from stoker import _cgroups
+from stoker._errors import (
+    BuildError,
+    CorruptError,
+    SettingError,
+    StokerError,
+    UnreachableError,
+    describe,
+)
 from stoker._log import event
 from stoker._protocol import messages, options, signing
 from stoker._protocol.messages import BuildRequest, Variant
 from stoker._store import Store
+from stoker._store.files import Folder
 from stoker._targets import Built
+from stoker._worker import kernel, sandbox
 from stoker._worker.engine import Engine
 from stoker._worker.limits import Limits
 from stoker._worker.record import TRANSIENT, Job, Offer
@@ -26,8 +36,10 @@ ATTEMPTS = 3
 _T = TypeVar("_T")
 
 
-def default_slots() -> int:
-    return len(os.sched_getaffinity(0))
+def default_slots(memory: int = Limits.memory) -> int:
+    """One a core, but no more than a container's limit can give this much memory each."""
+    cores, most = _cgroups.cores(), _cgroups.memory()
+    return cores if most is None else max(min(cores, most // max(memory, 1)), 1)
 
 
 class Builder:
@@ -38,15 +50,29 @@ class Builder:
         limits: Limits,
         signer: signing.Signer | None = None,
         platforms: Sequence[str] = (),
+        sandboxed: bool = True,
+        secrets: Sequence[Path] = (),
     ) -> None:
         self.store, self.slots, self.signer, self.platforms = store, slots, signer, platforms
-        self.engine = Engine(limits)
+        self.engine = Engine(limits, self._sandbox(secrets) if sandboxed else None)
         # Seconds that a job waits for a store that is full or down, over all its attempts.
         self.patience = 0
 
     def offer(self) -> Offer:
         public_key = self.signer.public_key if self.signer else None
-        return Offer.here(self.slots, public_key, self.platforms)
+        offer = Offer.here(self.slots, public_key, self.platforms)
+        return replace(offer, sandboxed=self.engine.sandbox is not None)
+
+    def _sandbox(self, secrets: Sequence[Path]) -> sandbox.Sandbox | None:
+        if (lack := sandbox.lack()) and self.signer:
+            raise SettingError(
+                f"jobs can have no sandbox here ({lack}), so a flaw in a compiler would expose the"
+                " signing key; use a newer kernel, or accept that with --no-sandbox"
+            )
+        secrets = (*secrets, *sandbox.named_secrets())
+        if isinstance(files := self.store.files, Folder):
+            secrets = (*secrets, files.root, files.root.with_name("traces"))
+        return None if lack else sandbox.Sandbox(kernel.landlock_version(), tuple(secrets))
 
     def run(self, job: Job, request: BuildRequest) -> Job:
         """The job as it ended. Its `attempts` count those of workers that died with it."""

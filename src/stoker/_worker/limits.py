@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,12 +12,13 @@ import psutil
 
 from stoker._errors import BuildError
 
-# What Python, the compilers and the GPU's driver need. Tokens and cloud keys are not among them.
+# What Python, the compilers and the GPU's driver need, and the authorities that the worker reads at
+# each new connection. Tokens and cloud keys are not among them.
 _NEEDED = re.compile(
-    r"PATH|HOME|USER|LOGNAME|LANG|LC_[A-Z]+|TMPDIR|VIRTUAL_ENV|CONDA_PREFIX|CC|CXX"
+    r"PATH|HOME|USER|LOGNAME|LANG|LC_[A-Z]+|TMPDIR|VIRTUAL_ENV|CONDA_(PREFIX|BUILD_SYSROOT)|CC|CXX"
     r"|PYTHON(PATH|HOME|USERBASE|NOUSERSITE|DONTWRITEBYTECODE|PYCACHEPREFIX)"
-    r"|(LD_)?LIBRARY_PATH|CPATH|(C|CPLUS)_INCLUDE_PATH|CUDA_(HOME|PATH|VISIBLE_DEVICES)"
-    r"|TRITON_(PTXAS|LIBCUDA)_PATH"
+    r"|(LD_)?LIBRARY_PATH|CPATH|(C|CPLUS)_INCLUDE_PATH|GCC_EXEC_PREFIX|COMPILER_PATH"
+    r"|CUDA_(HOME|PATH|VISIBLE_DEVICES|DEVICE_ORDER)|TRITON_[A-Z_]+_PATH|SSL_CERT_(FILE|DIR)"
 )
 
 
@@ -26,12 +28,12 @@ class Limits:
     memory: int = 8 * 10**9
     output: int = 10**9
 
-    def check(self, pid: int | None, folder: Path, seconds: float) -> None:
+    def check(self, pids: Sequence[int], folder: Path, seconds: float) -> None:
         """These are watched from outside. An address-space limit would count what torch and XLA
         only reserve, and would give each compiler process a share of its own."""
-        if pid is not None and seconds > self.seconds:
+        if seconds > self.seconds:
             raise BuildError(f"the build timed out after {self.seconds:g} s", cause="timeout")
-        if pid is not None and _resident(pid) > self.memory:
+        if sum(map(_resident, pids)) > self.memory:
             reason = f"the build took more than its {self.memory / 1e6:,.0f} MB of memory"
             raise BuildError(reason, cause="memory")
         if _written(folder) > self.output:

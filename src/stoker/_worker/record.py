@@ -91,6 +91,7 @@ class Offer(msgspec.Struct, frozen=True):
     public_key: str | None
     # What keeps it from building for the GPUs that it has.
     gpu_lack: str | None = None
+    sandboxed: bool = False
 
     @classmethod
     def here(cls, slots: int, public_key: str | None, levels: Sequence[str] = ()) -> "Offer":

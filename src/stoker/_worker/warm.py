@@ -1,11 +1,17 @@
 """Imported once by the parent that every job for a CPU is forked from."""
 
+import compileall
 import os
+import sys
 import traceback
 
+from stoker import _targets
 from stoker._paths import runtime_dir
 
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(runtime_dir() / "inductor")
+if not sys.dont_write_bytecode:
+    # A job cannot save the bytecode of what only it imports.
+    compileall.compile_dir(_targets.__path__[0], quiet=2)
 try:
     import torch
 

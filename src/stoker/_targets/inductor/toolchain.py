@@ -5,16 +5,18 @@ import functools
 import os
 import shlex
 import subprocess
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import filelock
 import torch
 
 from stoker._errors import BuildError
-from stoker._paths import runtime_dir, write_atomically
+from stoker._paths import toolchains_dir, write_atomically
 from stoker._protocol.key import digest
-from stoker._protocol.platform import compiler
+from stoker._protocol.platform import PLATFORMS, compiler
+from stoker._targets import shared
 from stoker._targets.inductor.faults.apply import GENERATED_FLAGS
 from stoker._torch import versions
 from stoker._torch.inductor.source import DEFINES, NATIVE
@@ -41,15 +43,35 @@ _CAPABILITIES = {
     "x86-64-v4": "-DCPU_CAPABILITY_AVX512",
     "armv8-a": "-DCPU_CAPABILITY_NEON -DAT_BUILD_ARM_VEC256_WITH_SLEEF",
 }
+_RUNTIME = ("runtime.o", "growth.o", "marks.o")
+# Each shared library's objects, and what it is linked with.
+_SHARED_LIBRARIES = {
+    "runtime.so": (("runtime.o",), (*_LINKING, *_LIBRARIES)),
+    "storages.so": (("growth.o", "marks.o"), (*_LINKING, *_LIBRARIES)),
+    "product.so": (("panels.o", "product.o"), ("-shared",)),
+    "rounded.so": (("panels.o", "product.o", "rounded.o"), ("-shared",)),
+}
+# All that is made once for a compiler and platform, with the compiler's arguments for it.
+_PRODUCTS = {
+    "prelude.h.gch": (*GENERATED_FLAGS, "-x", "c++-header", "prelude.h"),
+    **{
+        # A kernel stands in for a BLAS, which fuses multiplications and additions too.
+        name: (*["-ffp-contract=fast"] * (name not in _RUNTIME), "-c", path.name)
+        for path in _SOURCES
+        if path.suffix == ".cpp" and (name := f"{path.stem}.o")
+    },
+    **{name: (*objects, *flags) for name, (objects, flags) in _SHARED_LIBRARIES.items()},
+}
+# A kit that is in use is marked so this often, or it would be removed.
+_MARK_SECONDS = 600
 
 
 def compile_library(source: str, platform: str, has_fewer_bits: bool) -> bytes:
     """Builds in the current folder. Its paths stay out of the library, which is reproducible."""
     called = {f for name, files in _KERNELS.items() if f"stoker::{name}(" in source for f in files}
-    objects = _objects([*_product(has_fewer_bits), *sorted(called)] if called else [])
-    objects["runtime.o"] = ("-c", "runtime.cpp")
-    header = (*GENERATED_FLAGS, "-x", "c++-header", "prelude.h")
-    folder = _make(platform, {"prelude.h.gch": header, **objects})
+    product = _SHARED_LIBRARIES[_product(has_fewer_bits)][0] if called else ()
+    objects = (*product, *(f"{name}.o" for name in sorted(called)), "runtime.o")
+    folder = _with(platform, "prelude.h.gch", *objects)
     Path("graph.cpp").write_text(source)
     _run(
         *_flags(platform),
@@ -63,62 +85,64 @@ def compile_library(source: str, platform: str, has_fewer_bits: bool) -> bytes:
 
 def runtime_library(platform: str) -> bytes:
     """The runtime without a graph, which launches those that are built for a GPU."""
-    _make(platform, {"runtime.o": ("-c", "runtime.cpp")})
-    folder = _make(platform, {"runtime.so": ("runtime.o", *_LINKING, *_LIBRARIES)})
-    return (folder / "runtime.so").read_bytes()
+    return _library(platform, "runtime.so").read_bytes()
 
 
 def storage_library(platform: str) -> bytes:
     """The code that storages point to. They outlive any graph, so a client never unloads it."""
-    objects = {f"{name}.o": ("-c", f"{name}.cpp") for name in ("growth", "marks")}
-    _make(platform, objects)
-    folder = _make(platform, {"storages.so": (*objects, *_LINKING, *_LIBRARIES)})
-    return (folder / "storages.so").read_bytes()
+    return _library(platform, "storages.so").read_bytes()
 
 
 def timed_library(platform: str, has_fewer_bits: bool) -> Path:
     """The matrix product alone, for this worker to load."""
-    files = _product(has_fewer_bits)
-    objects, name = _objects(files), f"{files[-1]}.so"
-    _make(platform, objects)
-    return _make(platform, {name: ("-shared", *objects)}) / name
+    return _library(platform, _product(has_fewer_bits))
 
 
 @functools.cache
 def kit(platform: str) -> Path:
-    """The folder for what is made once for this compiler and platform, with the sources in it."""
+    """The folder for what is made once for this compiler and platform."""
+    if platform not in PLATFORMS:
+        raise BuildError(f"{platform[:80]!r} is not a platform")
     sources = [path.read_text() for path in _SOURCES]
     identity = repr(
         (_run("--version"), versions.build(), _flags(platform), GENERATED_FLAGS, sources)
     )
-    folder = runtime_dir() / "toolchain" / digest(identity.encode())[:16]
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in _SOURCES:
-        if not (folder / path.name).exists():
-            write_atomically(folder / path.name, path.read_bytes())
+    return toolchains_dir() / digest(identity.encode())[:16]
+
+
+def _product(has_fewer_bits: bool) -> str:
+    return "rounded.so" if has_fewer_bits else "product.so"
+
+
+def _library(platform: str, name: str) -> Path:
+    _with(platform, *_SHARED_LIBRARIES[name][0])
+    return _with(platform, name) / name
+
+
+def _with(platform: str, *products: str) -> Path:
+    """The kit, once it has these."""
+    folder = kit(platform)
+    is_whole = all((folder / product).exists() for product in products)
+    if not is_whole or time.time() - folder.stat().st_mtime > _MARK_SECONDS:
+        _make(platform, products)
     return folder
 
 
-def _product(has_fewer_bits: bool) -> list[str]:
-    return ["panels", "product", *["rounded"] * has_fewer_bits]
-
-
-def _objects(kernels: Sequence[str]) -> dict[str, Sequence[str]]:
-    # These stand in for a BLAS, which fuses multiplications and additions too.
-    return {f"{name}.o": ("-ffp-contract=fast", "-c", f"{name}.cpp") for name in kernels}
-
-
-def _make(platform: str, products: Mapping[str, Sequence[str]]) -> Path:
-    folder = kit(platform)
+@shared.trusted
+def _make(platform: str, products: Sequence[str]) -> None:
+    folder, recipes = kit(platform), {product: _PRODUCTS[product] for product in products}
+    for path in _SOURCES:
+        if not (folder / path.name).exists():
+            write_atomically(folder / path.name, path.read_bytes())
+    folder.touch()
     # A lock for each product lets jobs that start together share the work out.
     for wait in (0, -1):
-        for product, arguments in products.items():
+        for product, arguments in recipes.items():
             lock = filelock.FileLock(folder / f"{product}.lock", timeout=wait)
             with contextlib.suppress(filelock.Timeout), lock:
                 if not (folder / product).exists():
                     _run(*_flags(platform), *arguments, "-o", f"{product}.partial", folder=folder)
                     os.replace(folder / f"{product}.partial", folder / product)
-    return folder
 
 
 @functools.cache
