@@ -23,7 +23,9 @@ from support import (
     build,
     cli,
     compiler_script,
+    graph_of,
     log_of,
+    request_for,
     resolvers,
     scaling,
     until,
@@ -33,6 +35,7 @@ from deploy.local import write_signing_key
 from stoker._errors import BuildError
 from stoker._graph import codec
 from stoker._graph.expr import Apply
+from stoker._graph.model import Node, Ref
 from stoker._paths import runtime_dir, toolchains_dir
 from stoker._protocol import platform
 from stoker._store import Store
@@ -137,8 +140,9 @@ def guarded(tmp_path_factory):
     tools = place / "tools"
     with scene(place) as given, contextlib.chdir(place):
         compiler = compiler_script(place, f"[ -e graph.cpp ] && . {tools}/then")
+        path = f"{os.environ['PATH']}:{tools}"
         flags = ("--signing-key", "tools/signing.pem", "--token-file", "tools/tokens")
-        with Server(tools, *flags, CXX=compiler, PATH=f"{os.environ['PATH']}:{tools}") as own:
+        with Server(tools, *flags, CXX=f"env {compiler}", PATH=path) as own:
             own.http.headers["Authorization"] = "Bearer a-token-of-the-test"
             own.then, own.given = (tools / "then").write_text, given
             yield own
@@ -258,6 +262,14 @@ def test_the_worker_opens_nothing_that_a_job_leaves(guarded):
     status = build(guarded.http, scaling(2503))
     assert "outcome is malformed" in status["reason"]
     assert '"log": "first\\n"' in (guarded.home / "server.log").read_text()
+
+
+def test_the_compiler_may_be_several_words(guarded):
+    """As `ccache g++` is. For a reduction, Inductor asks it what it is."""
+    guarded.then("")
+    request = request_for(graph_of(Node("aten.sum.default", (Ref(0),))))
+    assert build(guarded.http, request)["state"] == "done"
+    assert "InvalidCxxCompiler" not in (guarded.home / "server.log").read_text()
 
 
 def test_a_refusal_names_the_sandbox(guarded):

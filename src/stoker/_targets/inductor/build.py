@@ -1,6 +1,7 @@
 """The worker's half: a graph in, a shared library out."""
 
 import gc
+import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -108,6 +109,8 @@ def _generate(
 
 def _job(function: Function, level: str, given: Mapping[str, Any]) -> pipeline.Job:
     chosen = {name: value for name, value in given.items() if name in options.INDUCTOR}
+    # Inductor takes CXX for one word, and `ccache g++` is two.
+    chosen["cpp.cxx"] = (None, next(filter(shutil.which, reversed(platform.compiler()))))
     patches = (*faults.PATCHES, fallbacks.written_by(calls.write_call), fallbacks.conforming)
     examples = function.examples
     return pipeline.Job(
