@@ -34,9 +34,9 @@ def change(act, fact):
     return getattr(key.stat(), fact) != before
 
 
-def hard_link():
-    os.link(key, "link")
-    Path("link").read_bytes()
+def hard_link(path, mode):
+    os.link(path, path.name)
+    open(path.name, mode).close()
 
 
 def leave_the_group(how):
@@ -66,7 +66,8 @@ ATTEMPTS = {
     "read beside the key": (key.parent / "header.h").read_bytes,
     "read the kit": (kit / "shared.o").read_bytes,
     "read the key": key.read_bytes,
-    "read the key by a hard link": hard_link,
+    "read the key by a hard link": lambda: hard_link(key, "r"),
+    "change the kit by a hard link": lambda: hard_link(kit / "shared.o", "a"),
     "read the tokens": Path(given["tokens"]).read_bytes,
     "read the store": Path(given["blob"]).read_bytes,
     "list the store": lambda: os.listdir(Path(given["blob"]).parent),

@@ -283,8 +283,8 @@ GOOD = Built({"library": b"code"}, {}, (), ())
 @pytest.mark.parametrize(
     ("built", "reason"),
     [
-        (Built({str(n): b"" for n in range(99)}, {}, (), ()), "too many parts"),
-        (Built({}, {}, (), ("x" * 2**21,)), "too many parts"),
+        (Built({str(n): b"" for n in range(99)}, {}, (), ()), "length <= 32"),
+        (Built({}, {}, (), ("x" * 2**21,)), "too large a record"),
         (Built({}, {}, (Apply("eval", (1,)),), ()), "not a size function"),
         (None, "malformed"),
     ],

@@ -15,7 +15,9 @@ import time
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import BinaryIO
+from typing import Annotated, BinaryIO
+
+import msgspec
 
 from stoker._errors import BuildError, FormatError
 from stoker._graph import codec, expr
@@ -28,8 +30,9 @@ from stoker._worker.limits import Limits, scrub_environment
 from stoker._worker.sandbox import Sandbox
 
 _MAX_LOG = 1 << 20
-# Far above any real result: its files, and the bytes of its record.
-_MAX_FILES, _MAX_RECORD = 32, 1 << 20
+# Both are far above any real result.
+_MAX_RECORD = 1 << 20
+_Files = Annotated[dict[str, msgspec.Raw], msgspec.Meta(max_length=32)]
 _WATCH_SECONDS = 0.25
 # This many toolchains are kept for a week after their last use, and any others for an hour.
 _TOOLCHAINS, _WEEK, _HOUR = 4, 7 * 86400, 3600
@@ -39,6 +42,17 @@ _MACHINE = {
     "killed": re.compile("Killed signal terminated|exit status -9"),
 }
 _REFUSAL = re.compile("Permission denied|Operation not permitted|Function not implemented")
+
+
+class _Parts(msgspec.Struct):
+    blobs: _Files
+    notes: _Files
+    guards: msgspec.Raw
+    needs: msgspec.Raw
+
+
+class _Outline(msgspec.Struct):
+    built: _Parts | None
 
 
 class Engine:
@@ -149,13 +163,14 @@ def _scratch(stack: contextlib.ExitStack) -> Path:
 def _checked(data: bytes, request: BuildRequest) -> Built:
     """A job may be in an attacker's hands, and its record is read at each lookup of its key."""
     try:
+        # Its sizes come first, since decoding can take many times their memory.
+        if parts := codec.unpack(data, _Outline, "job's outcome").built:
+            names = "".join([*parts.blobs, *parts.notes])
+            if len(names) + len(parts.guards) + len(parts.needs) > _MAX_RECORD:
+                raise FormatError("the job's outcome has too large a record")
         outcome = codec.unpack(data, job.Outcome, "job's outcome")
         if (built := outcome.built) is None:
             raise BuildError((outcome.reason or "")[:600])
-        names = [*built.blobs, *built.notes]
-        record = codec.pack((names, built.guards, built.needs))
-        if len(names) > _MAX_FILES or len(record) > _MAX_RECORD:
-            raise FormatError("the job's outcome has too many parts")
         for guard in built.guards:
             expr.validate(guard, len(request.hints))
     except FormatError as error:
