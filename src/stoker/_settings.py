@@ -35,6 +35,7 @@ class Settings:
     token: str | None
     ca_file: str | None
     public_keys: tuple[str, ...]
+    publish_key: signing.Signer | None
     home: Path
     max_size: int
     policy: str
@@ -93,6 +94,7 @@ _OFF = Settings(
     target_chosen=False,
     replays=False,
     public_keys=(),
+    publish_key=None,
     platforms=(),
     predict=(),
     build=(),
@@ -136,7 +138,6 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
     target = choice(*pick("target", "inductor"), build_options.TARGETS)
     if level := _env("STOKER_LOG"):
         _log.set_level(choice("STOKER_LOG", level, _LOG_LEVELS))
-    public_key = _env("STOKER_PUBLIC_KEY")
     if build_options.refuses_freeze(given):
         given.setdefault("precision", "full")
     precision = build_options.precision(*pick("precision", "full"))
@@ -148,7 +149,8 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
         server=_server(),
         token=_token(),
         ca_file=ca_file and str(fixed(ca_file)),
-        public_keys=signing.public_keys(public_key) if public_key else (),
+        public_keys=public_keys(),
+        publish_key=publish_key(),
         home=home,
         max_size=parse_size("STOKER_MAX_SIZE", _env("STOKER_MAX_SIZE") or "10GB"),
         policy=policy,
@@ -164,6 +166,14 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
         # They all steer Inductor, so they would only split another target's keys.
         build=tuple(build.items()) if target == "inductor" else (),
     )
+
+
+def public_keys() -> tuple[str, ...]:
+    return signing.public_keys(given) if (given := _env("STOKER_PUBLIC_KEY")) else ()
+
+
+def publish_key() -> signing.Signer | None:
+    return signing.publish_key(given) if (given := _env("STOKER_PUBLISH_KEY")) else None
 
 
 def platforms(name: str, given: str | Iterable[str]) -> tuple[str, ...]:

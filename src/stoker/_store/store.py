@@ -1,10 +1,12 @@
-"""The store: `blobs/<xx>/<digest>`, `keys/<key>/<digest>` and `requests/<key>/<digest>`.
+"""The store: `blobs/<xx>/<digest>`, `keys/<key>/<digest>`, `requests/<key>/<digest>` and
+`traces/<name>/<time>-<digest>`.
 
 Every file is named by the digest of its contents, written atomically and verified when read, so
 any number of processes can share a store without locks.
 """
 
 import contextlib
+import hashlib
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,7 +29,7 @@ from stoker._store.files import File, Files, Folder
 ABANDONED_SECONDS = 3600
 # After this many, the rest will not be removed either.
 _MAX_REFUSALS = 8
-_KINDS = ("blobs", "keys", "requests")
+_KINDS = ("blobs", "keys", "requests", "traces")
 # What else a home holds. All of it counts towards the cap, but a profile is the user's own work.
 _CACHES, _KEPT = ("traces", "checks"), ("profiles",)
 
@@ -47,6 +49,10 @@ def blob_path(name: str) -> str:
     return f"blobs/{name[:2]}/{name}"
 
 
+def digest_in(path: str) -> str:
+    return path[-64:]
+
+
 class Store:
     def __init__(self, place: Path | Files, max_size: int) -> None:
         self.files = Folder(place / "store") if isinstance(place, Path) else place
@@ -61,15 +67,34 @@ class Store:
         return name
 
     def get(self, name: str, use: bool = True) -> bytes:
-        try:
+        with _reading(name):
             return self.read(blob_path(name), use)
-        except OSError as error:
-            raise CorruptError(f"blob {name[:12]} cannot be read: {error.strerror}") from None
+
+    def stream(self, name: str) -> tuple[int, Iterator[bytes]]:
+        """A blob's size and pieces. The last piece comes only if all of them match the name."""
+
+        def checked() -> Iterator[bytes]:
+            hashed, left, piece = hashlib.sha256(), size, b""
+            with _reading(name):
+                for piece in pieces:
+                    hashed.update(piece)
+                    if (left := left - len(piece)) > 0:
+                        yield piece
+            self._check(blob_path(name), hashed.hexdigest())
+            yield piece
+
+        with _reading(name):
+            size, pieces = self.files.stream(blob_path(name))
+        return size, checked()
 
     def add(self, variant: Variant) -> None:
         """Publish a variant, whose blobs are stored already."""
         record = to_json(variant)
-        self._write(f"keys/{variant.parts.key}/{digest(record)}", record)
+        self.keep(f"keys/{variant.parts.key}/{digest(record)}", record)
+
+    def keep(self, path: str, data: bytes) -> None:
+        """Write a file that is of use at once, and keep to the cap."""
+        self._write(path, data)
         if self._room < 0:
             self.trim()
 
@@ -115,7 +140,7 @@ class Store:
         return sum(file.size for file in (*self.walk(), *self._beside(_CACHES + _KEPT)))
 
     def count(self) -> int:
-        return sum(not file.name.startswith(".") for file in self.files.walk("keys"))
+        return sum(not file.is_partial for file in self.files.walk("keys"))
 
     def trim(self) -> str | None:
         """Remove the least recently used files until the store and its home are within the cap.
@@ -126,8 +151,7 @@ class Store:
         goal = self.max_size if total <= self.max_size else self.max_size * 9 // 10
         refusals: list[str] = []
         for file in files:
-            partial = file.name.startswith(".")
-            due = file.used < time.time() - ABANDONED_SECONDS if partial else total > goal
+            due = file.used < time.time() - ABANDONED_SECONDS if file.is_partial else total > goal
             if due and len(refusals) < _MAX_REFUSALS:
                 holder = self._home if self._home and file in caches else self.files
                 refusal = holder.remove(file.path)
@@ -144,11 +168,13 @@ class Store:
 
     def read(self, path: str, use: bool = True) -> bytes:
         """A file's bytes. One that does not match its name is removed."""
-        data, name = self.files.read(path, use), path.rpartition("/")[2]
-        if digest(data) != name:
+        self._check(path, digest(data := self.files.read(path, use)))
+        return data
+
+    def _check(self, path: str, found: str) -> None:
+        if found != (name := digest_in(path)):
             self.files.remove(path)
             raise CorruptError(f"the stored file {name[:12]} is corrupt or truncated")
-        return data
 
     def _beside(self, folders: tuple[str, ...]) -> Iterator[File]:
         for folder in folders:
@@ -157,3 +183,11 @@ class Store:
     def _write(self, path: str, data: bytes) -> None:
         self.files.write(path, data)
         self._room -= len(data)
+
+
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CorruptError(f"blob {name[:12]} cannot be read: {error.strerror}") from None
