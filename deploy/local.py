@@ -19,9 +19,12 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from stoker._protocol.signing import Signer
+from stoker._worker import sandbox
 
 # Where scripts/setup-tools installs.
 TOOLS = Path(__file__).parents[1] / ".venv/tools/bin"
+# A worker with a signing key needs this where the kernel has no sandbox.
+WITHOUT_SANDBOX = ["--no-sandbox"] * bool(sandbox.lack())
 
 
 def tool(name: str) -> str | None:
@@ -86,7 +89,8 @@ class Cluster:
         return f"http://127.0.0.1:{port}"
 
     def worker(self, name: str, *args: str, python: str = sys.executable, **env: str) -> None:
-        self._stoker(name, "worker", "--signing-key", "signing.pem", *args, python=python, **env)
+        flags = ("--signing-key", "signing.pem", *WITHOUT_SANDBOX, *args)
+        self._stoker(name, "worker", *flags, python=python, **env)
 
     def client_settings(self, url: str) -> dict[str, str]:
         return {

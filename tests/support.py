@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import stoker
-from deploy.local import free_ports
+from deploy.local import WITHOUT_SANDBOX, free_ports
 from stoker._background.tasks import runner
 from stoker._graph import codec
 from stoker._graph.expr import Apply, Sym
@@ -32,9 +32,10 @@ class Server:
     ):
         self.home = home
         home.mkdir(exist_ok=True)
+        signs = WITHOUT_SANDBOX * ("--signing-key" in args)
         with open(home / "server.log", "a") as log:
             self.process = subprocess.Popen(
-                [*python, "serve", "--port", str(port), *args],
+                [*python, "serve", "--port", str(port), *args, *signs],
                 env={**os.environ, "STOKER_HOME": str(home), **env},
                 stdout=subprocess.PIPE,
                 stderr=log,

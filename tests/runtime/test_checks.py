@@ -304,3 +304,15 @@ def test_a_trace_that_differs_from_eager_is_never_used(fault, says, first, monke
     [graph] = stoker.stats().graphs
     assert "traces it wrongly" in graph.reason and says in graph.reason
     assert (stoker.stats().failures, list(home.glob("traces/*/*"))) == (1, [])
+
+
+def test_a_trace_that_cannot_be_compared_with_eager_says_so(tmp_path):
+    def logged(x):
+        if not torch.compiler.is_compiling():
+            (tmp_path / "log").write_text("called")
+        return x * 8.5
+
+    run = stoker.compile(logged, options={"policy": "sync"})
+    with only_native_calls():
+        assert run(torch.ones(3)).tolist() == [8.5] * 3
+    assert "not compared with eager, which failed: PermissionError" in repr(stoker.stats())

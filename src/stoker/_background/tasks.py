@@ -154,6 +154,16 @@ class _Runner:
             yield
 
     @contextlib.contextmanager
+    def between_kernels(self, seconds: float) -> Iterator[None]:
+        """Around a snapshot, which waits this long for a moment when no task is in a kernel."""
+        has_lock = self._computing.acquire(timeout=seconds)
+        try:
+            yield
+        finally:
+            if has_lock:
+                self._computing.release()
+
+    @contextlib.contextmanager
     def blocked(self) -> Iterator[None]:
         """Around a wait of unknown length, which exit does not wait for.
 

@@ -103,8 +103,11 @@ def _traced(
     ):
         reason = f"each call changes what the next one reads, and would need a trace: {cause}"
     elif table.settings.verify is not False or table.settings.publish_key:
-        difference = rehearsal.difference(call, trace.run, tensors, traced.reads_threads)
-        reason = difference and f"torch traces it wrongly: {difference}"
+        try:
+            difference = rehearsal.difference(call, trace.run, tensors, traced.reads_threads)
+            reason = difference and f"torch traces it wrongly: {difference}"
+        except rehearsal.Incomparable as error:
+            traced.unchecked = str(error)
     if reason:
         # Dynamo in the caller's process would do no better.
         found = _refusal(table, subject, call, UnsupportedError(reason))

@@ -63,6 +63,8 @@ class Findings:
             self.take_in_caller(case, traced.refusal)
         elif traced.local:
             row.note = f"its trace is not saved, and each process makes its own: {traced.local}"
+        elif traced.unchecked:
+            row.note = f"its trace was not compared with eager, which failed: {traced.unchecked}"
 
     def take_in_caller(self, case: Case, reason: str) -> None:
         row = self.row

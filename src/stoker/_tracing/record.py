@@ -124,6 +124,8 @@ class Traced:
     envelope: Envelope | None = None
     # Why the trace holds only in this process.
     local: str | None = None
+    # Why it could not be compared with eager.
+    unchecked: str | None = None
     # What to save, and where.
     file: tuple[Path, bytes] | None = None
     reads_threads: bool = False

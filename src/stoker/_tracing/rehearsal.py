@@ -28,6 +28,10 @@ Seen = dict[str, Any]
 T = TypeVar("T")
 
 
+class Incomparable(Exception):
+    """The plain call fails in the child, as one does that needs the network."""
+
+
 def difference(
     call: Call, replay: Callable[..., Any], inputs: Sequence[torch.Tensor], threads: bool
 ) -> str | None:
@@ -41,7 +45,7 @@ def difference(
         with contextlib.nullcontext() if threads else openmp.one_core():
             expected = in_twin(lambda: _seen(function(*args, **kwargs), call, state))
             if isinstance(expected, str):
-                return None
+                raise Incomparable(expected)
             actual = in_twin(lambda: _seen(replay(*call), call, state))
         if isinstance(actual, str):
             return f"it fails where eager does not ({actual})"
@@ -54,7 +58,8 @@ def difference(
         with contextlib.suppress(RuntimeError), torch.inference_mode():
             for tensor, other in zip(inputs, others):
                 tensor.data.copy_(other)
-        return compared()
+        with contextlib.suppress(Incomparable):
+            return compared()
     return found
 
 

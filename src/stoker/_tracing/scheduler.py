@@ -113,7 +113,9 @@ class Scheduler:
                 snapshot.doing += f", because {cause}"
                 log.info("stoker: %s is traced again, because %s", self.row.title, cause)
             work = functools.partial(child.answer, self.table, self.subject, call, tensors)
-            snapshot.child = Child(work)
+            # A child that is made within a kernel of MKL's may hang, and is then made again.
+            with runner.between_kernels(30 if self.table.settings.waits else 0.05):
+                snapshot.child = Child(work)
         except OSError as error:
             snapshot.cancel()
             self.findings.cannot_fork(case, error, time.monotonic())

@@ -12,7 +12,9 @@ _LOCALS = "L = {'function': function, 'args': args, 'kwargs': kwargs}"
 # What differs between the lines of two layers: variables, which are named after their lines, and a
 # number at the end. Users' text, in quotes, is matched so that it is left alone.
 _TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_OPERANDS = re.compile(_TEXT + r"|((?<![\w.])v\d+\b|(?<=\[)\d+(?=]$)|(?<=== )\d+$)")
+_OPERANDS = re.compile(
+    _TEXT + r"|((?<![\w.])v\d+\b|(?<=\[)\d+(?=]$)|(?<=== )\d+$|(?<=, )\d+(?=\)$))"
+)
 # The most common lines, and each as a loop in C over the column `{0}`.
 _LOOPS = {
     r"a0\[('\w+')\]": "[*map(getitem, {0}, repeat({1}))]",

@@ -81,6 +81,7 @@ _CHECKS = {
 _ABOUT_MODES = ("text", "a mode of torch's, or a hook for saved tensors, differs", None)
 _ABOUT_ALIASES = ("text", "one tensor came in two places that had a tensor each", None)
 _IS_EMPTY = ("add_dict_length_check_guard", 0)
+_SIZE_OF = re.compile(r"\bL(?:\['\w+'\]|\[\d+\]|\.\w+)+(?=\.(?:size|stride)\(\))")
 _LOCALS = ("args", "kwargs", "function")
 
 
@@ -103,6 +104,8 @@ class Writer:
         self._places: dict[int, int] = {}
         self._classes: set[type] = set()
         self._tensors: list[tuple[str, conditions.TensorSpec, str]] = []
+        # The variable of each tensor, by its path.
+        self._variables: dict[str, str] = {}
         self._any_strides: Mapping[str, torch.Tensor] = {}
         self._in_model = False
 
@@ -357,7 +360,8 @@ class Writer:
         facts = (str(tensor.dtype), str(tensor.device), tensor.requires_grad)
         spec = (*facts, conditions.dispatch_keys(keys), tuple(sizes), tuple(strides))
         if all(variable != known for known, *_ in self._tensors):
-            self._tensors.append((variable, spec, str(value.arguments.get("source"))))
+            self._tensors.append((variable, spec, path := str(value.arguments.get("source"))))
+            self._variables[path] = variable
 
     def _expression(self, expression: str) -> None:
         code = compile(expression, "", "eval")
@@ -365,7 +369,9 @@ class Writer:
         if names - {"L", "G", *conditions.NAMESPACE, *vars(builtins)}:
             raise UnsupportedError(f"the guard {expression} cannot be saved")
         self.note_globals(expression)
-        self.lines.require(expression)
+        # Going down a tensor's path again for each of its sizes would be most of the cost.
+        quick = _SIZE_OF.sub(lambda path: self._variables.get(path[0], path[0]), expression)
+        self.lines.require(quick, ("condition", expression, None))
 
     def note_globals(self, expression: str) -> None:
         self.globals.update(re.findall(r"\bG\['(\w+)'\]", expression))
