@@ -260,6 +260,7 @@ def test_reduced_bytes():
         return x.argmin(), x.amin(1), negative.max(1), (x // 3).argmin(0), x.char().sign().argmax()
 
     assert_same(extremes, [torch.randint(1, 99, (12, 37), dtype=torch.uint8)])
+    assert_same(lambda x: x.cumprod(-1).isfinite().max(0)[0], [torch.randn(33, 5).exp() * 1e9])
 
 
 def test_patterns():

@@ -125,8 +125,11 @@ def _unvectorised_if(is_at_fault: Callable[[fx.Node], bool]) -> Patch:
 
 @_unvectorised_if
 def reducing_bytes_one_by_one(step: fx.Node) -> bool:
-    # A reduction's arguments are the handler, the result's dtype and the operand's.
-    return step.target == "reduction" and step.args[2] in (torch.int8, torch.uint8)
+    # A reduction's arguments are the handler, the result's dtype, the operand's, and its kind.
+    if step.target != "reduction":
+        return False
+    is_of_bools = step.args[2] == torch.bool and step.args[3] != "any"
+    return is_of_bools or step.args[2] in (torch.int8, torch.uint8)
 
 
 @_unvectorised_if
