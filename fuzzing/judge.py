@@ -75,15 +75,16 @@ def _beyond_rounding(
     with contextlib.suppress(RuntimeError, IndexError, AssertionError):
         wide = program.in_float64(*arguments())
         if [each.shape for each in wide] == [each.shape for each in expected]:
-            # In float64, padding is multiplied by an infinite weight, and in float32 it is skipped.
-            exact = [w.where(w.isfinite() | ~e.isfinite(), e) for w, e in zip(wide, expected)]
+            exact = wide
 
     def remaining(runs: list[Sequence[Tensor]]) -> dict[int, Tensor]:
         left = {}
         for place, mask in wrong.items():
             eager = [run[place] for run in runs]
             if actual[place].is_floating_point():
-                mask = mask & ~is_as_accurate(actual[place], eager, exact[place])
+                # Only some of eager's kernels multiply padding by an infinite weight.
+                truth = exact[place].where(exact[place].isfinite(), eager[0])
+                mask = mask & ~is_as_accurate(actual[place], eager, truth)
                 # Whether a value overflows, or is NaN, can hang on the last bit of another.
                 kinds = [each.isfinite() != eager[0].isfinite() for each in eager]
                 kinds += [each.isnan() != eager[0].isnan() for each in eager]
