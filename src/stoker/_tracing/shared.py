@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from stoker._supply.http import Client
 
 STALE = "the server's trace is of other sources or other versions of libraries"
+_DAMAGED = "the server's trace is damaged or gone"
 # A server that did not answer is left alone for this long, so that it holds up one tracer only.
 _REST_SECONDS = 30
 _rests_until: dict[str | None, float] = {}
@@ -82,7 +83,7 @@ class Shared:
         client, offers = self._client(), self.known
         with runner.blocked():
             listed = client.traces(folder.name)[: saved.MAX_FILES]
-        if not listed:
+        if not listed and offers.lack is not _DAMAGED:
             system = f"Python {platform.python_version()} and torch {versions.build()}"
             offers.lack = f"the server has no trace of it for {system}"
         for each in (each for each in listed if each not in self._seen):
@@ -90,7 +91,7 @@ class Shared:
             with runner.blocked(), contextlib.suppress(CorruptError):
                 data = client.trace(folder.name, each)
             if data is None:
-                offers.lack = "the server's trace is damaged or gone"
+                offers.lack = _DAMAGED
             else:
                 self._seen.add(each)
                 self._take(folder / f"{each}{saved.SHARED}", data)
