@@ -27,7 +27,9 @@ def put(call: Call) -> Any:
         return checks.advanced_indices(call)
     if not surely(all_equal(list(values.shape), [*index.shape, *tensor.shape[1:]])):
         return checks.advanced_indices(call)
-    index = index.reshape(-1).long()
-    index = index.where(index >= 0, index + tensor.shape[0])
+    index, count = index.reshape(-1).long(), tensor.shape[0]
+    # For a bad index, the other operator would raise another error.
+    checks.require(is_good := (index >= -count) & (index < count))
+    index = index.where(index >= 0, index + count).where(is_good, 0)
     rows = values.reshape(index.shape[0], *tensor.shape[1:])
     return call.corrected("index_add.default")(tensor, 0, index, rows)
