@@ -155,13 +155,20 @@ class _Runner:
 
     @contextlib.contextmanager
     def between_kernels(self, seconds: float) -> Iterator[None]:
-        """Around a snapshot, which waits this long for a moment when no task is in a kernel."""
-        has_lock = self._computing.acquire(timeout=seconds)
-        try:
+        """Around a snapshot, which waits this long for a moment when no task is in a kernel and no
+        thread is ending. Either may hold a lock of MKL's or malloc's, though it has not the GIL."""
+        deadline = time.monotonic() + seconds
+        with contextlib.ExitStack() as stack:
+            if self._computing.acquire(timeout=seconds):
+                stack.callback(self._computing.release)
+            stack.enter_context(self._importing)
+            while self._still_ending() and time.monotonic() < deadline:
+                time.sleep(0.0002)
             yield
-        finally:
-            if has_lock:
-                self._computing.release()
+
+    def _still_ending(self) -> set[int]:
+        self._ending = {each for each in self._ending if os.path.exists(f"/proc/self/task/{each}")}
+        return self._ending
 
     @contextlib.contextmanager
     def blocked(self) -> Iterator[None]:
@@ -220,6 +227,8 @@ class _Runner:
             del task
             # Its end may have freed others, or it may have moved.
             self.start()
+        with self._importing:
+            self._still_ending().add(threading.get_native_id())
 
     def _next(self, lane: Hashable) -> Task | None:
         with self._changed:
@@ -265,6 +274,7 @@ class _Runner:
         self._computing = threading.RLock()
         self._lanes: set[Hashable] = set()
         self._busy: set[int] = set()
+        self._ending: set[int] = set()
         self._waiters, self._stint = 0, threading.local()
 
     def _before_fork(self) -> None:
