@@ -63,6 +63,9 @@ class Task:
 
 
 class _Runner:
+    # The system's ids of threads that have done their last task.
+    _ending: set[int]
+
     def __init__(self) -> None:
         self.tasks: tuple[Task, ...] = ()
         self._locks: weakref.WeakSet[threading.Lock] = weakref.WeakSet()
@@ -274,7 +277,7 @@ class _Runner:
         self._computing = threading.RLock()
         self._lanes: set[Hashable] = set()
         self._busy: set[int] = set()
-        self._ending: set[int] = set()
+        self._ending = set()
         self._waiters, self._stint = 0, threading.local()
 
     def _before_fork(self) -> None:

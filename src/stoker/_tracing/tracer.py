@@ -146,7 +146,9 @@ def _trace(
     data, results = buffer.getvalue(), record.bytecode_constants
     private = privacy.of_a_trace(data, results, writer.traced_code, reads.environment, modules)
     envelope = Envelope(modules, library_versions(modules), sources, data, private)
-    traced = Traced(envelope, reads.local, None, writer.reads_threads, backend.example)
+    traced = Traced(
+        envelope, reads.local, reads_threads=writer.reads_threads, example=backend.example
+    )
     return traced, backend.graph, backend.lists
 
 
