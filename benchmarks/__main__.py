@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks import client
+from benchmarks.architectures import FAMILIES
 from benchmarks.fleet import fleet
 from benchmarks.harness import Lab, laboratory, median, spread, table
 from benchmarks.models import MINILM, MPNET, SMOLLM2, SUITE
@@ -148,6 +149,26 @@ def steady(lab: Lab, options: argparse.Namespace) -> None:
         for name in found[0]
     }
     table("Speed-up over stock, geometric mean", [gains])
+
+
+def families(lab: Lab, options: argparse.Namespace) -> None:
+    """A model of each family, beside each peer at its best float32 setting."""
+    peers, rows, gains = ["stock", "stock freezing", "ONNX Runtime", "OpenVINO"], [], []
+    for name in options.model or FAMILIES:
+        found = lab.probe("steady", name, ["eager", *peers, "stoker.compile", "freeze"])
+        for threads, times in found.items():
+            del times["FLOP limit"]
+            best = min(times[peer][1] for peer in peers)
+            gain = {
+                "default over stock": times["stock"][1] / times["stoker.compile"][1],
+                "`freeze` over the fastest peer": best / times["freeze"][1],
+            }
+            gains.append(gain)
+            cells = _quartiles(times) | {what: f"{x:.2f}x" for what, x in gain.items()}
+            rows.append({"model": name, "threads": threads} | cells)
+    table("Families of models, in milliseconds", rows)
+    means = {what: f"{geometric_mean(each[what] for each in gains):.2f}x" for what in gains[0]}
+    table("Geometric means", [means])
 
 
 def precision(lab: Lab, options: argparse.Namespace) -> None:
@@ -393,12 +414,12 @@ def bundles(lab: Lab, options: argparse.Namespace) -> None:
 
 
 def training(lab: Lab, options: argparse.Namespace) -> None:
-    """Training steps, over eager's time."""
+    """Training steps, and the speed-up over the faster of eager and stock."""
     rows = []
     for name in options.model or STEPS:
         for threads, times in lab.probe("training.step", name).items():
-            shares = (times[each][1] / times["eager"][1] for each in ("backend", "stoker.compile"))
-            over = {"over eager": ", ".join(f"{share:.2f}x" for share in shares)}
+            best = min(times["eager"][1], times["stock"][1])
+            over = {"speed-up": f"{best / times['stoker.compile'][1]:.2f}x"}
             rows.append({"model": name, "threads": threads} | _quartiles(times) | over)
     table("A training step, in milliseconds", rows)
 
@@ -431,6 +452,7 @@ def main() -> None:
         start,
         ragged,
         steady,
+        families,
         precision,
         accuracy,
         generate,

@@ -2,7 +2,7 @@
 // if the kernels do not use that instruction on this host.
 #include <omp.h>
 
-#include "instructions.h"
+#include "arch/vector.h"
 
 using namespace stoker;
 

@@ -67,11 +67,15 @@ def _for_openvino(workload: Workload, int8: bool) -> Any:
     return nncf.quantize(model, data, subset_size=1, model_type=kind)
 
 
-def openvino(workload: Workload, int8: bool = False) -> Callable[[], torch.Tensor]:
-    """As installed, it rounds to bfloat16 where the CPU has BF16."""
+def openvino(
+    workload: Workload, int8: bool = False, exact: bool = False
+) -> Callable[[], torch.Tensor]:
+    """Unless it is to be `exact`, it rounds to bfloat16 where the CPU has BF16."""
     model = _for_openvino(workload, int8)
     threads = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "ENABLE_CPU_PINNING": False}
-    threads["ENABLE_HYPER_THREADING"] = True
+    threads |= {"ENABLE_HYPER_THREADING": True} | (
+        {"INFERENCE_PRECISION_HINT": "f32"} if exact else {}
+    )
     request = sys.modules["openvino"].compile_model(model, "CPU", threads).create_infer_request()
     feed = [arg.numpy() for arg in workload.args]
     return lambda: torch.from_numpy(request.infer(feed, share_inputs=True, share_outputs=True)[0])

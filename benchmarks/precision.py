@@ -18,8 +18,8 @@ from torch.nn import functional
 import stoker
 from benchmarks import models, peers
 from benchmarks.probes import clock, interleaved, main, until_native
+from stoker._kernels import library
 from stoker._protocol import platform
-from stoker._targets.inductor import kernels
 
 OURS = ("freeze", "bfloat16", "int8")
 _PEERS = {
@@ -88,7 +88,7 @@ def steady(name: str, contenders: list[str]) -> dict[int, dict[str, Any]]:
 
 @functools.cache
 def limits() -> ctypes.CDLL:
-    level, native = platform.host_platforms()[0], Path(kernels.__file__).with_name("native")
+    level, native = platform.host_platforms()[0], library.ROOT
     with tempfile.TemporaryDirectory() as folder:
         flags = [
             "-std=c++20",

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import models, peers
+from benchmarks import architectures, models, peers
 
 clock = time.perf_counter
 
@@ -60,9 +60,11 @@ def warm_the_compilers() -> None:
     for contender in ("backend", "stock"):
         compiler(contender)(lambda x: x.sin())(torch.ones(100))
     layer = torch.nn.TransformerEncoderLayer(128, 4, 128, dropout=0).requires_grad_(False)
-    call = functools.partial(compiler("backend")(layer), torch.ones(8, 2, 128))
-    call()
-    until_native(call)
+    filters = (torch.nn.Conv2d(16, 16, 3, groups=groups) for groups in (1, 16))
+    image = torch.nn.Sequential(*filters).requires_grad_(False)
+    for model, x in ((layer, torch.ones(8, 2, 128)), (image, torch.ones(1, 16, 8, 8))):
+        (call := functools.partial(compiler("backend")(model), x))()
+        until_native(call)
 
 
 @torch.no_grad()
@@ -131,7 +133,7 @@ def steady(
     name: str, contenders: list[str], align: bool = False
 ) -> dict[int, dict[str, list[float]]]:
     """Each contender's milliseconds on 1 and 2 threads. All are checked against float64."""
-    workload, found = models.load(name), {}
+    workload, found = (architectures if name in architectures.FAMILIES else models).load(name), {}
     for tensor in workload.model.state_dict(keep_vars=True).values() if align else ():
         tensor.data = tensor.data.clone()
     wide = [arg.double() if arg.is_floating_point() else arg for arg in workload.args]
@@ -153,6 +155,8 @@ def steady(
 def _ready(workload: models.Workload, contender: str) -> Callable[[], torch.Tensor]:
     if contender == "ONNX Runtime":
         return peers.onnx_runtime(workload)
+    if contender == "OpenVINO":
+        return peers.openvino(workload, exact=True)
     if contender.startswith("bare "):
         return peers.bare_runtime(_ready(workload, contender.removeprefix("bare ")))
     call = workload.compiled(compiler(contender, workload.dynamic))

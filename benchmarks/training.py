@@ -1,4 +1,4 @@
-"""Training steps, of which little is products: python -m benchmarks.training step NAME."""
+"""Training steps: python -m benchmarks.training step NAME."""
 
 import copy
 from collections.abc import Callable
@@ -8,10 +8,13 @@ import torch
 from torch import nn
 
 import stoker
-from benchmarks import models
+from benchmarks import architectures, models
 from benchmarks.probes import compiler, interleaved, main
 
-STEPS = ("MiniLM", "convolutions with batch norms", "graph network", "sparse embedding")
+STEPS = (
+    *("MiniLM", "LoRA", "ResNet-18"),
+    *("convolutions with batch norms", "graph network", "sparse embedding"),
+)
 
 
 class GraphNetwork(nn.Module):
@@ -30,9 +33,30 @@ class GraphNetwork(nn.Module):
         return x
 
 
+class Predicts(nn.Module):
+    """A language model's loss on a text."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids=ids, labels=ids, use_cache=False).loss
+
+
 def _workload(name: str) -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
     if name == "MiniLM":
         return models.load("MiniLM 4x32").model, (models.tokens(8, 32),)
+    if name == "LoRA":
+        import peft
+
+        config = peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.05, fan_in_fan_out=True)
+        adapted = peft.get_peft_model(models.load("distilgpt2 generate").model, config)
+        return Predicts(adapted), (models.tokens(2, 32),)
+    if name == "ResNet-18":
+        sizes = {"depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512], "num_labels": 100}
+        net = architectures.made("ResNet", layer_type="basic", **sizes)
+        return models.FirstOutput(net), (torch.randn(8, 3, 128, 128),)
     if name == "graph network":
         return GraphNetwork(), (torch.randn(5000, 64), torch.randint(5000, (2, 50_000)))
     if name == "sparse embedding":
@@ -59,7 +83,7 @@ def step(name: str) -> dict[int, dict[str, list[float]]]:
     """Milliseconds by the number of threads. The optimizer is not compiled."""
     torch.manual_seed(0)
     (first, args), calls, gradients = _workload(name), {}, []
-    for contender in ("eager", "backend", "stoker.compile"):
+    for contender in ("eager", "stock", "stoker.compile"):
         run = compiler(contender)(model := copy.deepcopy(first).train())
         optimizer = torch.optim.SGD(model.parameters(), 0)
 
@@ -69,7 +93,7 @@ def step(name: str) -> dict[int, dict[str, list[float]]]:
             optimizer.step()
 
         call()
-        if contender != "eager":
+        if contender == "stoker.compile":
             _settle(call)
         torch.manual_seed(0)
         call()
@@ -77,7 +101,8 @@ def step(name: str) -> dict[int, dict[str, list[float]]]:
         calls[contender] = call
     assert stoker.stats().native_calls, stoker.stats()
     print(stoker.stats())
-    torch.testing.assert_close(gradients[1:], gradients[:1] * 2)
+    # Stock draws other random numbers.
+    torch.testing.assert_close(gradients[2], gradients[0])
     found = {}
     for threads in (1, 2):
         torch.set_num_threads(threads)

@@ -1,5 +1,6 @@
 """Real servers, fresh processes and the check that native code ran."""
 
+import collections
 import contextlib
 import json
 import os
@@ -19,10 +20,12 @@ from stoker._background.tasks import runner
 from stoker._graph import codec
 from stoker._graph.expr import Apply, Sym
 from stoker._graph.model import Block, Graph, Node, Ref, Tensor
+from stoker._kernels import passes
 from stoker._protocol import key, messages, platform
 from stoker._report import ledger
 from stoker._store import Store
 from stoker._supply import resolver
+from stoker._targets.inductor import tuning
 from stoker._tracing.scheduler import Snapshot
 
 
@@ -133,6 +136,15 @@ def generated_code(server):
     store = Store(server.home, 10**12)
     variants = (store.variants(each.parts.key)[0] for each in resolvers())
     return [store.get(variant.notes["cpp"]).decode() for variant in variants]
+
+
+def kernels_called(hints=()):
+    """The nodes that the last of those graphs is compiled as, by their operators' short names."""
+    resolver, found = resolvers()[-1], collections.defaultdict(list)
+    given = (resolver.variants.graph, hints, platform.host_platforms()[0], resolver.parts.options)
+    for node in passes.optimise(*given, tuning).graph.body.nodes:
+        found[node.op.removeprefix("kernel:").removeprefix("aten.").partition(".")[0]].append(node)
+    return found
 
 
 def native(function, options=None, **kwargs):

@@ -7,12 +7,10 @@ import torch
 from support import assert_native_equals_eager, generated_code
 from torch.nn import functional
 
+from stoker._kernels.library import PANELS
 from stoker._protocol import platform
-from stoker._targets.inductor import kernels
 
-pytestmark = pytest.mark.skipif(
-    platform.host_platforms()[0] not in kernels.PANELS, reason="needs AVX2"
-)
+pytestmark = pytest.mark.skipif(platform.host_platforms()[0] not in PANELS, reason="needs AVX2")
 
 
 def repeated(heads):

@@ -9,13 +9,13 @@ from stoker._protocol import key
 
 PACKAGE = Path(stoker.__file__).parent
 # The digest of the sources that each number stands for. Add a line; never edit a released one.
-SOURCES = {3: "12e6453ed2993457", 4: "6dfdfdb2f2d48ffd", 5: "e25c9bd9833dff27"}
+SOURCES = {3: "12e6453ed2993457", 4: "6dfdfdb2f2d48ffd", 5: "e79ff8afdeb6bedc"}
 ONLY_IN_CLIENTS = ("load", "libraries", "cuda", "replay", "tracing")
 
 
 def digest():
     """Of all that a worker builds with. Comments and blank lines do not count."""
-    folders = ("_targets", "_torch/inductor", "_torch/recurrent")
+    folders = ("_kernels", "_targets", "_torch/inductor", "_torch/recurrent")
     files = [path for folder in folders for path in (PACKAGE / folder).rglob("*.*")]
     files += [PACKAGE / f"_fx/{name}.py" for name in ("interpret", "names")]
     files += [

@@ -2,24 +2,29 @@
 
 import copy
 import math
-import shlex
 import threading
-from pathlib import Path
 from unittest import TestCase
 
 import pytest
 import torch
-from support import Server, compiler_script, forget, native, only_native_calls, resolvers, until
+from support import (
+    Server,
+    compiler_script,
+    forget,
+    kernels_called,
+    native,
+    only_native_calls,
+    resolvers,
+    until,
+)
 from torch import nn
 
 import stoker
+from stoker._kernels.library import PANELS
 from stoker._protocol import platform
 from stoker._supply.checks import errors, trials
-from stoker._targets.inductor import kernels, passes
 
-pytestmark = pytest.mark.skipif(
-    platform.host_platforms()[0] not in kernels.PANELS, reason="needs AVX2"
-)
+pytestmark = pytest.mark.skipif(platform.host_platforms()[0] not in PANELS, reason="needs AVX2")
 MOST = {"bfloat16": 0.006, "int8": 0.02}
 
 
@@ -86,13 +91,13 @@ def test_each_kind_of_layer_is_rounded(precision):
 
 @pytest.mark.slow
 def test_each_kind_of_layer_with_emulated_vnni_and_bf16(tmp_path, monkeypatch):
-    header = shlex.quote(str(Path(__file__).parents[1] / "targets/emulated_instructions.h"))
+    lanes = f"-DSTOKER_LANES={PANELS[platform.host_platforms()[0]] // 2}"
+    pretend = "sed -i 's/return false/return true/' arch/portable.h"
     compiler = compiler_script(
         tmp_path,
         '[ "$1" = --version ] && echo emulating',
-        f'case "$*" in *rounded.cpp*) cp {header} instructions.h;; esac',
+        f'case "$*" in *rounded.cpp*) {pretend}; set -- "$@" {lanes};; esac',
     )
-    monkeypatch.setenv("EMULATE_VNNI_AND_BF16", "1")
     with Server(tmp_path / "server", CXX=compiler) as server:
         monkeypatch.setenv("STOKER_SERVER", server.url)
         for precision in MOST:
@@ -108,9 +113,7 @@ def test_only_an_input_that_cannot_be_negative_loses_its_sign():
     layers = [layer for each in between for layer in (each, nn.Conv2d(32, 32, 1))]
     model, x = nn.Sequential(*layers).eval(), torch.randn(1, 32, 8, 8)
     assert error(rounded(model, "int8")(x), model(x)) < MOST["int8"] and stoker.wait(100)
-    last, level = resolvers()[-1], platform.host_platforms()[0]
-    nodes = passes.optimise(last.variants.graph, (), level, last.parts.options).graph.body.nodes
-    found = ["no_sign" in node.kwargs for node in nodes if node.op == kernels.CONVOLVE]
+    found = ["no_sign" in node.kwargs for node in kernels_called()["convolve"]]
     assert found == [True, False, True, False, False, True]
 
 

@@ -280,7 +280,12 @@ def test_neutral_constants():
 
 def test_overhanging_windows():
     def pools(x):
-        return [F.avg_pool2d(x, 3, 2, ceil_mode=True), F.avg_pool3d(x, 2, 3, 1, ceil_mode=True)]
+        whole = F.avg_pool2d(x, 4000, ceil_mode=True)
+        return [
+            F.avg_pool2d(x, 3, 2, ceil_mode=True),
+            F.avg_pool3d(x, 2, 3, 1, ceil_mode=True),
+            whole,
+        ]
 
     assert_same(with_gradient(pools), [torch.randn(2, 4, 6, 8)])
 

@@ -36,11 +36,13 @@ from stoker._errors import BuildError
 from stoker._graph import codec
 from stoker._graph.expr import Apply
 from stoker._graph.model import Node, Ref
+from stoker._kernels.library import PANELS
+from stoker._kernels.ops.declare import Layout
 from stoker._paths import runtime_dir, toolchains_dir
 from stoker._protocol import platform
 from stoker._store import Store
 from stoker._targets import Built, shared
-from stoker._targets.inductor import kernels, toolchain, tuning
+from stoker._targets.inductor import toolchain, tuning
 from stoker._worker import engine, job, kernel, sandbox
 
 pytestmark = pytest.mark.skipif(bool(sandbox.lack()), reason=str(sandbox.lack()))
@@ -296,9 +298,9 @@ def test_an_outcome_is_checked(built, reason):
         engine._checked(data, scaling(1))
 
 
-@pytest.mark.skipif(HOST not in kernels.PANELS, reason="this CPU has none of stoker's kernels")
+@pytest.mark.skipif(HOST not in PANELS, reason="this CPU has none of stoker's kernels")
 def test_what_jobs_share_is_made_outside_them(server):
-    timing = tuning._timing(8, 211, 203, kernels.Layout.BY_OUTPUT, False)
+    timing = tuning._timing(8, 211, 203, Layout.BY_OUTPUT, False)
     timing.unlink(missing_ok=True)
     assert_native_equals_eager(
         torch.nn.Linear(203, 211).requires_grad_(False), [torch.ones(7, 203)]

@@ -10,10 +10,11 @@ import torch
 from stoker._errors import BuildError, describe
 from stoker._graph import codec, expr
 from stoker._graph.model import Block, Graph, Node, Ref, Tensor
+from stoker._kernels import passes
 from stoker._protocol import gpus, options, platform
 from stoker._protocol.messages import BuildRequest
 from stoker._targets import Built, repeats, symbolic
-from stoker._targets.inductor import calls, passes, toolchain
+from stoker._targets.inductor import calls, toolchain, tuning
 from stoker._targets.inductor.faults import apply as faults
 from stoker._targets.inductor.manifest import Manifest
 from stoker._targets.inductor.pieces import Pieces
@@ -34,7 +35,7 @@ def build(graph: Graph, request: BuildRequest) -> Built:
     assumed, (manifest, code, optimised) = symbolic.for_any_size(
         graph, request.hints, lambda hints: _generate(graph, hints, request)
     )
-    library = toolchain.compile_library(code, request.platform, optimised.has_fewer_bits)
+    library = toolchain.compile_library(code, request.platform)
     blobs = {"library": library, "manifest": codec.pack(manifest)}
     if optimised.prepare:
         blobs["prepare"] = codec.pack(optimised.prepare)
@@ -86,7 +87,7 @@ def _generate(
         return source.part(_job(function, request.platform, request.parts.options), name)
 
     def with_options(given: Mapping[str, Any]) -> tuple[symbolic.Guarded, _Generated]:
-        optimised = passes.optimise(graph, hints, request.platform, given)
+        optimised = passes.optimise(graph, hints, request.platform, given, tuning)
         if cuts := repeats.cuts(optimised.graph):
             try:
                 code, manifest = (pieces := Pieces(optimised.graph, hints, lower)).build(cuts)

@@ -6,19 +6,21 @@ from typing import Any
 from stoker._errors import UnsupportedError
 from stoker._fx import interpret, names
 from stoker._graph import ops
-from stoker._targets.inductor import kernels, sites
+from stoker._kernels import library
+from stoker._kernels.ops.declare import NAMESPACE
+from stoker._targets.inductor import sites
 from stoker._targets.inductor.manifest import Site
 from stoker._torch import operators
 from stoker._torch.inductor import fallbacks
 
 
 def write_call(call: fallbacks.Fallback) -> None:
-    if call.op.namespace == kernels.NAMESPACE:
+    if call.op.namespace == NAMESPACE:
         if operators.short_name(call.op) == "append" and not fallbacks.is_input(call.args[0]):
             raise UnsupportedError("Inductor has assumed the strides of an input that grows")
         arguments = map(_argument, interpret.flatten([call.args, list(call.kwargs.values())]))
         with call.results() as results:
-            listed = ", ".join([*arguments, *results])
+            listed = ", ".join([f"{{{', '.join(arguments)}}}", *results])
             call.write(f"stoker::{operators.short_name(call.op)}({listed});")
         return
     if call.op is sites.CALL:
@@ -50,6 +52,10 @@ def _new_site(call: fallbacks.Fallback) -> list[Any]:
 def _argument(value: Any) -> str:
     if fallbacks.is_tensor(value):
         return fallbacks.handle(value)
+    if fallbacks.is_variable(value):
+        return f"int64_t({fallbacks.number(value)[1]})"
+    if isinstance(value, str):
+        return library.constant(value)
     if isinstance(value, float):
         return f"std::bit_cast<double>({int.from_bytes(struct.pack('>d', value))}ull)"
     return "nullptr" if value is None else str(int(value))

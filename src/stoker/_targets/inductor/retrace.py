@@ -11,8 +11,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from stoker._fx import interpret, names
 from stoker._graph import ops
 from stoker._graph.model import Arg, Block, Node, Op, Ref, Tensor
+from stoker._kernels import ops as kernels
+from stoker._kernels.ops.declare import DTYPES
 from stoker._targets import sequences, symbolic
-from stoker._targets.inductor import kernels, sites
+from stoker._targets.inductor import sites
 from stoker._targets.inductor.faults.apply import corrected
 from stoker._targets.inductor.manifest import Manifest, Output
 from stoker._torch.symbols import hint, surely
@@ -32,8 +34,9 @@ class _Lowering(interpret.Lowering):
         if node.op in sequences.REWRITES:
             return sequences.REWRITES[node.op]
         # stoker's kernel for a recurrent layer goes only forwards.
-        if node.op == kernels.RNN:
-            return lambda x, *rest: (kernels.recur if x.dtype in kernels.DTYPES else site)(x, *rest)
+        if node.op == kernels.recurrent.RNN:
+            ours = kernels.recurrent.recur
+            return lambda x, *rest: (ours if x.dtype in DTYPES else site)(x, *rest)
         if node.op in ops.OWN:
             return site
         if node.op in ops.tensor_ops():

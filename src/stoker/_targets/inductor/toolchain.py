@@ -13,6 +13,7 @@ import filelock
 import torch
 
 from stoker._errors import BuildError
+from stoker._kernels import library
 from stoker._paths import toolchains_dir, write_atomically
 from stoker._protocol.key import digest
 from stoker._protocol.platform import PLATFORMS, compiler
@@ -21,18 +22,12 @@ from stoker._targets.inductor.faults.apply import GENERATED_FLAGS
 from stoker._torch import versions
 from stoker._torch.inductor.source import DEFINES, NATIVE
 
-_SOURCES = sorted([*Path(__file__).with_name("native").iterdir(), *NATIVE.iterdir()])
+_SOURCES = library.SOURCES | {path.name: path for path in sorted(NATIVE.iterdir())}
 _TORCH = Path(torch.__file__).parent
-# The source files of each kernel. One is compiled when a graph first calls it.
-_KERNELS = {
-    **dict.fromkeys(("linear", "convolve"), ("layers",)),
-    "attend": ("attention", "decoding"),
-    "recur": ("recurrent",),
-}
 # No fast-math flag: they change results, and one sets flush-to-zero in the process that loads.
 _FLAGS = (
     "-std=c++20 -O3 -DNDEBUG -fPIC -fopenmp -w -fvisibility=hidden -fno-trapping-math"
-    " -ffp-contract=off -fno-tree-loop-vectorize -ffunction-sections"
+    " -ffp-contract=off -fno-tree-loop-vectorize -ffunction-sections -I."
 )
 _LINKING = ("-shared", "-s", "-Wl,--gc-sections", f"-L{_TORCH / 'lib'}")
 # See runtime.cpp.
@@ -48,16 +43,16 @@ _RUNTIME = ("runtime.o", "growth.o", "marks.o")
 _SHARED_LIBRARIES = {
     "runtime.so": (("runtime.o",), (*_LINKING, *_LIBRARIES)),
     "storages.so": (("growth.o", "marks.o"), (*_LINKING, *_LIBRARIES)),
-    "product.so": (("panels.o", "product.o"), ("-shared",)),
-    "rounded.so": (("panels.o", "product.o", "rounded.o"), ("-shared",)),
+    "product.so": (tuple(f"{name}.o" for name in library.PRODUCT), ("-shared",)),
+    "rounded.so": (tuple(f"{name}.o" for name in library.PRODUCT + library.ROUNDED), ("-shared",)),
 }
 # All that is made once for a compiler and platform, with the compiler's arguments for it.
 _PRODUCTS = {
     "prelude.h.gch": (*GENERATED_FLAGS, "-x", "c++-header", "prelude.h"),
     **{
         # A kernel stands in for a BLAS, which fuses multiplications and additions too.
-        name: (*["-ffp-contract=fast"] * (name not in _RUNTIME), "-c", path.name)
-        for path in _SOURCES
+        name: (*["-ffp-contract=fast"] * (name not in _RUNTIME), "-c", source)
+        for source, path in _SOURCES.items()
         if path.suffix == ".cpp" and (name := f"{path.stem}.o")
     },
     **{name: (*objects, *flags) for name, (objects, flags) in _SHARED_LIBRARIES.items()},
@@ -66,11 +61,9 @@ _PRODUCTS = {
 _MARK_SECONDS = 600
 
 
-def compile_library(source: str, platform: str, has_fewer_bits: bool) -> bytes:
+def compile_library(source: str, platform: str) -> bytes:
     """Builds in the current folder. Its paths stay out of the library, which is reproducible."""
-    called = {f for name, files in _KERNELS.items() if f"stoker::{name}(" in source for f in files}
-    product = _SHARED_LIBRARIES[_product(has_fewer_bits)][0] if called else ()
-    objects = (*product, *(f"{name}.o" for name in sorted(called)), "runtime.o")
+    objects = (*(f"{name}.o" for name in library.needed_by(source)), "runtime.o")
     folder = _with(platform, "prelude.h.gch", *objects)
     Path("graph.cpp").write_text(source)
     _run(
@@ -95,7 +88,7 @@ def storage_library(platform: str) -> bytes:
 
 def timed_library(platform: str, has_fewer_bits: bool) -> Path:
     """The matrix product alone, for this worker to load."""
-    return _library(platform, _product(has_fewer_bits))
+    return _library(platform, "rounded.so" if has_fewer_bits else "product.so")
 
 
 @functools.cache
@@ -103,15 +96,11 @@ def kit(platform: str) -> Path:
     """The folder for what is made once for this compiler and platform."""
     if platform not in PLATFORMS:
         raise BuildError(f"{platform[:80]!r} is not a platform")
-    sources = [path.read_text() for path in _SOURCES]
+    sources = [path.read_text() for path in _SOURCES.values()]
     identity = repr(
         (_run("--version"), versions.build(), _flags(platform), GENERATED_FLAGS, sources)
     )
     return toolchains_dir() / digest(identity.encode())[:16]
-
-
-def _product(has_fewer_bits: bool) -> str:
-    return "rounded.so" if has_fewer_bits else "product.so"
 
 
 def _library(platform: str, name: str) -> Path:
@@ -131,9 +120,9 @@ def _with(platform: str, *products: str) -> Path:
 @shared.trusted
 def _make(platform: str, products: Sequence[str]) -> None:
     folder, recipes = kit(platform), {product: _PRODUCTS[product] for product in products}
-    for path in _SOURCES:
-        if not (folder / path.name).exists():
-            write_atomically(folder / path.name, path.read_bytes())
+    for name, path in _SOURCES.items():
+        if not (folder / name).exists():
+            write_atomically(folder / name, path.read_bytes())
     folder.touch()
     # A lock for each product lets jobs that start together share the work out.
     for wait in (0, -1):

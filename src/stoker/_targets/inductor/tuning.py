@@ -12,11 +12,11 @@ from typing import Annotated
 import msgspec
 import torch
 
+from stoker._kernels.ops.declare import Layout
 from stoker._paths import write_atomically
 from stoker._protocol.platform import host_platforms
 from stoker._targets import shared
 from stoker._targets.inductor import toolchain
-from stoker._targets.inductor.kernels import Layout
 
 # Past these sizes the ranking stays as it is, and only the time to measure grows.
 _MOST_ROWS, _MOST_COLUMNS = 256, 4096

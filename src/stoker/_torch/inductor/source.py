@@ -171,6 +171,7 @@ def _as_model(wrapper: str, model: str) -> str:
     body = found(wrapper, whole, re.MULTILINE | re.DOTALL)[1]
     for unwanted in ("__check_inputs_outputs", "this->kernels_"):
         body = rewritten(body, f"^.*{unwanted}.*\n", "")
+    body = body.replace("aoti_torch_empty_strided(", "stoker::empty_strided(")
     cached = re.findall(r"^CACHE_TORCH_.*$", wrapper, re.MULTILINE)
     # It only makes calls, and optimising so long a function would take most of the build.
     return "\n".join((*cached, f'__attribute__((optimize("O0"))) void {model}::run_impl{body}'))

@@ -96,6 +96,11 @@ def rounds_up(call: Call) -> bool:
     return bool(call["ceil_mode"])
 
 
+def outgrows_image(call: Call) -> bool:
+    """Generated code would walk the whole window, however little of it meets the image."""
+    return rounds_up(call) and not surely(call["kernel_size"][-1] <= 2 * call["self"].shape[-1])
+
+
 def gradient_at_labels(call: Call) -> Any:
     gradient = call.run()
     dim = min(1, gradient.dim() - 1)

@@ -123,7 +123,10 @@ FAULTS = (
     Fault(
         "overhanging_windows",
         "The gradient of an average is shared out wrongly where a window hangs over the edge.",
-        eager={"avg_pool2d_backward avg_pool3d_backward": reductions.rounds_up},
+        eager={
+            "avg_pool2d_backward avg_pool3d_backward": reductions.rounds_up,
+            "avg_pool2d avg_pool3d": reductions.outgrows_image,
+        },
     ),
     Fault(
         "zero_factors",

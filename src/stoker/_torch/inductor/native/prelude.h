@@ -10,10 +10,18 @@
 #include <bit>
 
 #include "abi.h"
-#include "kernels.h"
-#include "vector.h"
+#include "arch/functions.h"
+#include "ops/kernels.h"
+#include "ops/memory.h"
 
 namespace stoker {
+
+// As the kernels are called.
+struct Append {
+  Handle start, end;
+  int64_t dim;
+};
+inline void append(const Append& call, Handle* out) { append(call.start, call.end, call.dim, out); }
 
 // torch calls into a library for these, which spills every register.
 template <typename T>

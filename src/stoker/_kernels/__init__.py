@@ -1,0 +1,1 @@
+"""stoker's C++ kernels, and the passes that put them into a graph."""

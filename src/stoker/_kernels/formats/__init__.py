@@ -1,0 +1,1 @@
+"""The formats in which a weight may be kept."""
