@@ -121,6 +121,8 @@ class Draft:
         calls, self.calls, replaced = self.calls, [], dict[Value, Value]()
         for call in calls:
             call.substitute(replaced)
+            # A kernel cannot run in the prepare graph, and nor can what follows one.
+            call.fixed &= all(operand.fixed for operand in call.operands())
             new = None if call.kept else rule(call)
             if new is None:
                 self.calls.append(call)

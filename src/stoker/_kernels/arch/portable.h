@@ -39,6 +39,8 @@ inline void store_part(float* to, Vec value, int64_t count) {
 inline Bits zero_extended(Halves halves) { return __builtin_convertvector(halves, Bits); }
 inline Bits zero_extended(Quarters bytes) { return __builtin_convertvector(bytes, Bits); }
 
+inline Quarters low_bytes(Bits wide) { return __builtin_convertvector(wide, Quarters); }
+
 // Each four lanes from a row of their own.
 inline Vec load_fours(const float* from, int64_t stride) {
   Vec value;

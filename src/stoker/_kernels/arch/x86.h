@@ -57,7 +57,7 @@ inline void store_part(float* to, Vec value, int64_t count) {
 }
 #endif
 
-// GCC would widen these piece by piece.
+// GCC would convert these piece by piece.
 inline Bits zero_extended(Halves halves) {
   Bits wide;
   asm("vpmovzxwd %1, %0" : "=v"(wide) : "vm"(halves));
@@ -67,6 +67,11 @@ inline Bits zero_extended(Quarters bytes) {
   Bits wide;
   asm("vpmovzxbd %1, %0" : "=v"(wide) : "m"(bytes));
   return wide;
+}
+inline Quarters low_bytes(Bits wide) {
+  Quarters bytes;
+  asm("vpmovdb %1, %0" : "=v"(bytes) : "v"(wide));
+  return bytes;
 }
 
 inline Vec load_fours(const float* from, int64_t stride) {

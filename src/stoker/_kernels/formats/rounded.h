@@ -154,7 +154,7 @@ struct Int8 {
     } else if constexpr (kBytes) {
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; v++) {
-        const Quarters bytes = __builtin_convertvector(whole[v], Quarters);
+        const Quarters bytes = low_bytes(whole[v]);
         std::memcpy(words + v * kLanes / 4, &bytes, sizeof bytes);
       }
     } else {
@@ -182,8 +182,7 @@ struct Int8 {
       for (int i = 0; i < P * R * 2; i++) sums[i] = spread(x[i / 2 % R][g].offset);
 #pragma GCC unroll 16
       for (int k = 0; k < kWords; k++) {
-        if (P == 1) ahead.fetch();
-        if (P == 1 && kBytes) ahead.fetch();
+        if (P == 1) kBytes ? ahead.fetch_twice() : ahead.fetch();
 #pragma GCC unroll 8
         for (int p = 0; p < P; p++) {
           const float* quads = w + p * apart + kLanes + (kBytes ? k : k / 2) * kPanel;
@@ -201,11 +200,14 @@ struct Int8 {
         // Or GCC would keep what it has loaded for the next word, and spill sums instead.
         if (R > 4) asm volatile("" ::: "memory");
       }
+#pragma GCC unroll 8
+      for (int p = 0; p < P; p++) {
+        const Vec pairs = load(w + p * apart), steps[] = {of_pairs(pairs, 0), of_pairs(pairs, 1)};
 #pragma GCC unroll 16
-      for (int i = 0; i < P * R * 2; i++) {
-        const Vec step = of_pairs(load(w + i / (2 * R) * apart), i % 2) * x[i / 2 % R][g].step;
-        const Vec sum = __builtin_convertvector((Ints)sums[i], Vec);
-        store(totals + i * kLanes, fma(sum, step, load(totals + i * kLanes)));
+        for (int i = 2 * R * p; i < 2 * R * (p + 1); i++) {
+          const Vec sum = __builtin_convertvector((Ints)sums[i], Vec), step = steps[i % 2] * x[i / 2 % R][g].step;
+          store(totals + i * kLanes, fma(sum, step, load(totals + i * kLanes)));
+        }
       }
     }
   }

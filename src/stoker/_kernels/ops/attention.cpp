@@ -6,7 +6,7 @@
 namespace stoker {
 namespace {
 
-constexpr int64_t kQueries = 48;
+constexpr int64_t kQueries = 64;
 
 // For the rare call that `keeps_tiny`. It divides by the sum at once, so nothing overflows later.
 void weigh_exactly(const Attention& a, float* row, int64_t count, float top) {
@@ -41,9 +41,10 @@ Vec weigh(const Attention& a, float* scores, int64_t apart, int64_t count, int64
   return a.keeps_tiny ? splat(1) : sums != 0 ? 1 / sums : splat(a.inverse(0));
 }
 
-// The queries of one head from `row` on. `match` has the keys, and `blend` the values.
-void attend_block(const Attention& a, int64_t b, int64_t h, int64_t row, Product match, Product blend) {
-  match.m = blend.m = std::min(kQueries, a.length - row);
+// Some queries of one head. `match` has the keys, and `blend` the values.
+void attend_block(const Attention& a, int64_t b, int64_t h, Range rows, Product match, Product blend) {
+  const int64_t row = rows.begin;
+  match.m = blend.m = rows.end - row;
   int64_t visible[kQueries], needed = 0;
   for (int64_t i = 0; i < match.m; i++)
     needed = std::max(needed, visible[i] = a.visible(b, h, row + i));
@@ -73,7 +74,8 @@ void attend_block(const Attention& a, int64_t b, int64_t h, int64_t row, Product
 void attend_in_blocks(const Attention& a) {
   const int64_t size = a.size, keys = a.keys, groups = a.batch * a.key_heads;
   const int64_t threads = threads_for(2 * a.batch * a.heads * std::max<int64_t>(a.length, 8) * keys * size);
-  const int64_t blocks = ceil_div(a.length, kQueries) * a.group();
+  // Many keys get fewer queries at a time, whose scores then stay in the cache.
+  const int64_t each = ceil_div(a.length, keys <= 256 ? kQueries : 48), blocks = each * a.group();
   const int64_t parts = groups >= 4 * threads ? 1 : std::min(blocks, threads / std::gcd(threads, groups));
   const int64_t wide = ceil_div(keys, kPanel) * kPanel, deep = ceil_div(size, kPanel) * kPanel;
   // The extra line keeps the rows of scores out of each other's cache sets.
@@ -90,7 +92,7 @@ void attend_in_blocks(const Attention& a) {
     if (a.length > kFewRows || a.format != kFloat32)
       pack(match, scratch, 1), pack(blend, scratch + wide * size, 1);
     for (int64_t block = index % parts; block < blocks; block += parts)
-      attend_block(a, b, g * a.group() + block % a.group(), block / a.group() * kQueries, match, blend);
+      attend_block(a, b, g * a.group() + block % a.group(), share_of(a.length, block / a.group(), each), match, blend);
   });
 }
 

@@ -108,8 +108,8 @@ class Panel {
   [[gnu::always_inline]] void tile(Adder add, int64_t row, int64_t count, const float* w, Ahead ahead,
                                    const float* pairs = nullptr) const {
     const Product& p = p_;
-    // A short sum is over before the memory would come.
-    if (p.depth >= 64) fetch_results(p, row, count, column_);
+    // A short sum is over before the memory would come, so it asks for a later tile's.
+    fetch_results(p, p.depth >= 64 || p.places ? row : row + 2 * kRows, count, column_);
     alignas(64) float totals[kRows * kPanel];
     Terms terms{.w = w, .pairs = pairs, .ahead = ahead, .continues = p.accumulates};
     if (p.accumulates)

@@ -14,8 +14,14 @@ struct Ahead {
 
   [[gnu::always_inline]] void fetch() {
     __builtin_prefetch(at, 0, 2);
-    if (kLines > 1 && step > 64) __builtin_prefetch(at + 64, 0, 2);
+    if (kLines > 1 && step > 64) [[unlikely]] __builtin_prefetch(at + 64, 0, 2);
     at += step;
+  }
+
+  [[gnu::always_inline]] void fetch_twice() {
+    __builtin_prefetch(at, 0, 2);
+    if (step > 32) [[unlikely]] __builtin_prefetch(at + step, 0, 2);
+    at += 2 * step;
   }
 };
 
