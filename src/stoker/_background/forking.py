@@ -141,6 +141,9 @@ def _shared_memory() -> list[tuple[int, int, bytes]]:
 
 
 def _make_private(start: int, size: int) -> None:
+    # A driver may keep its memory out of children. Advice on what is not there fails.
+    if ctypes.PyDLL(None).madvise(*map(ctypes.c_long, (start, size, mmap.MADV_NORMAL))):
+        return
     contents, kind = ctypes.string_at(start, size), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _FIXED
     words = (start, size, mmap.PROT_READ | mmap.PROT_WRITE, kind, -1, 0)
     ctypes.PyDLL(None).mmap(*map(ctypes.c_long, words))

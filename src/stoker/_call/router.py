@@ -249,8 +249,6 @@ class Router:
         if modes.hooks_saved_tensors():
             # A recomputation after the swap would save other tensors than the eager call did.
             return "it is called under `checkpoint` or other hooks for saved tensors"
-        if torch.cuda.is_initialized():
-            return "a process that uses CUDA cannot fork"
         if any(self.arguments.get(name) for name in ("shapes_spec", "isolate_recompiles")):
             return "shapes_spec and isolate_recompiles need Dynamo in this process"
         return None

@@ -96,7 +96,7 @@ class Trace:
         dispatcher, example = self._graph.dispatcher, traced.example
         symbols = traced.shared or self.record.forward.symbols
         runner.give_way()
-        variants = dispatcher.bind()
+        variants = dispatcher.bind(index=self.record.forward.gpu)
         variants.row.origin = variants.row.origin or origin
         runner.give_way()
         if (weights := self._weights(function, module)) is not None:
@@ -112,7 +112,7 @@ class Trace:
         half, gradients = self.record.backward, self._graph.gradients
         if half and gradients and half.symbols is not None:
             runner.give_way()
-            (backward := gradients.dispatcher(gradients.plan.likely)).bind()
+            (backward := gradients.dispatcher(gradients.plan.likely)).bind(index=self.record.forward.gpu)
             backward.resolver.find(half.symbols, wait=False)
         runner.start()
 

@@ -38,12 +38,30 @@ def run_all() -> list[Finding]:
     reason = _targets.missing(settings.target) or _targets.missing(settings.target, builds_here)
     if reason:
         found.append(Finding("target", False, *reason.split(": ", 1)))
-    if builds_here and versions.has_cuda() and gpus.present():
-        lack = gpus.lack()
-        found.append(
-            Finding("gpu", not lack, ", ".join(gpus.present()), lack and f"it needs {lack}")
-        )
+    if builds_here or (settings.server and found[2].ok and gpus.present()):
+        found.append(_gpu(settings))
     return found
+
+
+def _gpu(settings: Settings) -> Finding:
+    """Without a GPU, what `--gpu` would need is no fault."""
+    own, lack = gpus.present() * versions.has_cuda(), gpus.lack(tunes=False)
+    listed = ", ".join(map(gpus.dotted, own))
+    if not own:
+        detail = f"none in use; `--gpu` {f'would need {lack}' if lack else 'can build for any'}"
+        return Finding("gpu", True, detail)
+    if settings.server:
+        try:
+            served = Client(settings, start=False).health().gpus
+        except StokerError as error:
+            return Finding("gpu", False, str(error))
+        if flags := " ".join(f"--gpu {gpus.dotted(gpu)}" for gpu in own if gpu not in served):
+            return Finding("gpu", False, f"the server does not build for {listed}", f"give it {flags}")
+    elif lack:
+        return Finding("gpu", False, listed, f"it needs {lack}")
+    elif lack := gpus.lack(tunes=True):
+        return Finding("gpu", True, f"{listed}, with untuned kernels", f"tuning needs {lack}")
+    return Finding("gpu", True, listed)
 
 
 def _torch() -> Finding:

@@ -12,7 +12,7 @@ from stoker import _log, _settings
 from stoker._cli import options
 from stoker._cli.options import Place
 from stoker._errors import SettingError, StokerError, needs_extra
-from stoker._protocol import platform, signing
+from stoker._protocol import gpus, platform, signing
 from stoker._store import Store, open_store
 from stoker._units import parse_size
 
@@ -30,6 +30,12 @@ SigningKey = Annotated[
 ]
 NoSandbox = Annotated[
     bool, typer.Option("--no-sandbox", help="Let builds do all that this user can.")
+]
+Gpus = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--gpu", metavar="CAPABILITY", help="Also build for such GPUs, as 9.0, without having one."
+    ),
 ]
 
 
@@ -58,6 +64,7 @@ def serve(
     max_output: Output = "1GB",
     signing_key: SigningKey = None,
     no_sandbox: NoSandbox = False,
+    capabilities: Gpus = None,
 ) -> None:
     """Run a compile server for a team. STOKER_TOKEN, if set, is a token that may build.
 
@@ -73,14 +80,15 @@ def serve(
         raise SettingError("--tls-key needs --tls-cert")
     if tls_cert:
         server.check_certificate(tls_cert, tls_key)
+    absent = () if broker else _absent_gpus(capabilities)
     listener = _listen(host, port, bool(tokens))
     store = _opened(place, broker, settings)
     jobs: Jobs
     if broker:
         for option in context.command.params:
             own = option.name in ("slots", "timeout", "max_memory", "max_output", "signing_key")
-            own |= option.name == "no_sandbox"
-            if own and context.params[str(option.name)] != option.default:
+            own |= option.name in ("no_sandbox", "capabilities")
+            if own and context.params[str(option.name)] not in (option.default, (), []):
                 raise SettingError(f"with --broker, give {option.opts[0]} to `stoker worker`")
         shared = _broker(broker)
         from stoker._server.cluster import ClusterJobs
@@ -88,7 +96,7 @@ def serve(
         jobs = ClusterJobs(shared, max_queue)
     else:
         limits, secrets = (timeout, max_memory, max_output), (token_file, tls_cert, tls_key)
-        builder = _builder(store, slots, *limits, signing_key, no_sandbox, secrets=secrets)
+        builder = _builder(store, slots, *limits, signing_key, no_sandbox, absent, secrets=secrets)
         jobs = LocalJobs(builder, max_queue)
     address, port = listener.getsockname()[:2]
     if not tls_cert and not ipaddress.ip_address(address).is_loopback:
@@ -111,6 +119,7 @@ def worker(
     max_output: Output = "1GB",
     signing_key: SigningKey = None,
     no_sandbox: NoSandbox = False,
+    capabilities: Gpus = None,
 ) -> None:
     """Build the jobs of servers that have the same --broker and --store."""
     settings = _settings.read()
@@ -120,16 +129,24 @@ def worker(
     for level in platforms:
         if not platform.same_architecture(level):
             raise SettingError(f"a {platform.system()} worker cannot build for {level}")
+    absent = _absent_gpus(capabilities)
     store, shared = _opened(place, broker, settings), _broker(broker)
     limits = (timeout, max_memory, max_output)
-    builder = _builder(store, slots, *limits, signing_key, no_sandbox, platforms)
+    builder = _builder(store, slots, *limits, signing_key, no_sandbox, absent, platforms)
     from stoker._worker import service
 
     service.work(
         shared,
         builder,
-        lambda offer: typer.echo(f"stoker is building for {', '.join(offer.platforms)}"),
+        lambda offer: typer.echo(f"stoker is building for {', '.join(offer.platforms + offer.gpus)}"),
     )
+
+
+def _absent_gpus(typed: list[str] | None) -> tuple[str, ...]:
+    found = gpus.capabilities("--gpu", ",".join(typed)) if typed else ()
+    if found and (lack := gpus.lack(tunes=False)):
+        raise SettingError(f"--gpu needs {lack}")
+    return found
 
 
 def _listen(host: str, port: int, has_tokens: bool) -> socket.socket:
@@ -172,6 +189,7 @@ def _builder(
     output: str,
     signing_key: Path | None,
     no_sandbox: bool,
+    absent: tuple[str, ...],
     platforms: tuple[str, ...] = (),
     secrets: tuple[Path | None, ...] = (),
 ) -> "Builder":
@@ -184,4 +202,4 @@ def _builder(
         _log.event("signing", public_key=signer.public_key)
     slots, limits = slots or default_slots(sizes[0]), Limits(timeout, *sizes)
     closed = [path.absolute() for path in (signing_key, *secrets) if path]
-    return Builder(store, slots, limits, signer, platforms, not no_sandbox, closed)
+    return Builder(store, slots, limits, signer, platforms, not no_sandbox, closed, absent)

@@ -10,7 +10,7 @@ import torch
 from stoker._errors import UnsupportedError
 from stoker._graph import ops
 from stoker._graph.model import Arg, Complex, Enum, Node, Op, Ref
-from stoker._torch.operators import HigherOrderOperator, OpOverload, register_higher_order
+from stoker._torch.operators import HigherOrderOperator, OpOverload, arguments, register_higher_order
 
 
 def resolve(name: str) -> Callable[..., Any]:
@@ -37,6 +37,19 @@ def is_random(op: str) -> bool:
     if op not in ops.tensor_ops() or "attention_for_cpu" in op or "mkldnn_rnn" in op:
         return False
     return torch.Tag.nondeterministic_seeded in resolve(op).tags  # type: ignore[attr-defined]
+
+
+def draws(node: Node) -> bool:
+    """A GPU's attention carries the tag of a random operator whatever its dropout."""
+    return is_random(node.op) and ("attention" not in node.op or argument(node, "dropout_p") != 0)
+
+
+def argument(node: Node, name: str) -> Any:
+    """By its name in the operator's schema, however it was passed. None if there is none."""
+    for place, each in enumerate(arguments(resolve(node.op))):
+        if each.name == name:
+            return (node.args[place:] or [node.kwargs.get(name, each.default_value)])[0]
+    return None
 
 
 @functools.cache

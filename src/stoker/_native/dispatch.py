@@ -20,6 +20,7 @@ from stoker._report.ledger import Label
 from stoker._settings import Settings
 from stoker._supply.resolver import Resolver, resolver_for
 from stoker._targets import NativeError
+from stoker._torch import cuda
 from stoker._torch.tensors import uncounted_writes
 
 Uncompiled = Callable[[list[Any]], Sequence[Any]]
@@ -93,12 +94,13 @@ class Dispatcher:
             return results
         return self._after_error(variants, failure, args)
 
-    def bind(self, args: Sequence[Any] = ()) -> Variants:
+    def bind(self, args: Sequence[Any] = (), index: int | None = None) -> Variants:
+        """For the GPU that the inputs are on, or else for that of this index."""
         openmp.settle()
         gpu = gpus.REHEARSAL * gpus.rehearsing
         if model.device_of(self.graph) == "cuda":
-            device = next((a.device for a in args if torch.is_tensor(a) and a.is_cuda), None)
-            gpu = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+            indices = (a.device.index for a in args if torch.is_tensor(a) and a.is_cuda)
+            gpu = str(gpus.Gpu(*cuda.facts(next(indices, index))))
         return self._use(resolver_for(self.label, self.graph, self.settings, gpu))
 
     def _use(self, resolver: Resolver) -> Variants:

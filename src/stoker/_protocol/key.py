@@ -30,7 +30,7 @@ class Parts(msgspec.Struct, frozen=True):
     torch: str
     system: str
     codegen: int
-    # The GPU's compute capability, such as "sm_90", for a CUDA graph.
+    # For a CUDA graph, the text of a `gpus.Gpu`.
     gpu: str = ""
 
     @property

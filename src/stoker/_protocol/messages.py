@@ -44,6 +44,11 @@ class Variant(msgspec.Struct, frozen=True):
     # Over all of the above.
     signature: str | msgspec.UnsetType = msgspec.UNSET
 
+    @property
+    def is_untuned(self) -> bool:
+        """Whether it was built for a GPU without one, so that no kernel was timed."""
+        return self.more is not msgspec.UNSET and self.more.get("untuned") is True
+
     def read(self, blob: Callable[[str], bytes]) -> dict[str, bytes]:
         """Its blobs by name, from a function of their digests."""
         return {name: blob(digest) for name, digest in self.blobs.items()}
@@ -99,6 +104,9 @@ class Health(msgspec.Struct, frozen=True):
     torches: tuple[str, ...] = ()
     # Whether every worker runs its jobs in a sandbox.
     sandboxed: bool = False
+    # The capabilities that the workers build for, and those whose GPUs they have.
+    gpus: tuple[str, ...] = ()
+    tunes: tuple[str, ...] = ()
 
 
 class Refusal(msgspec.Struct, frozen=True):
@@ -145,9 +153,9 @@ def decode_request(body: bytes) -> BuildRequest:
 def matching(
     variants: Iterable[Variant], platforms: Sequence[str], hints: Sequence[int]
 ) -> list[Variant]:
-    """The variants for these platforms whose guards hold, the best platform first."""
+    """The variants for these platforms whose guards hold, the best first."""
     fit = [v for v in variants if v.platform in platforms and expr.hold(v.guards, hints)]
-    return sorted(fit, key=lambda v: (platforms.index(v.platform), len(v.guards)))
+    return sorted(fit, key=lambda v: (v.is_untuned, platforms.index(v.platform), len(v.guards)))
 
 
 def no_worker_has(wanted: str, builds: Sequence[str]) -> str:

@@ -1,9 +1,9 @@
 """The routes."""
 
 import asyncio
+import contextlib
 import os
 import re
-import time
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -12,7 +12,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from stoker._errors import BuildError, CorruptError, FormatError, TooLargeError, UnreachableError
+from stoker._errors import BuildError, CorruptError, FormatError, StokerError, TooLargeError, UnreachableError
 from stoker._protocol import key, messages, platform, signing
 from stoker._protocol.messages import BuildRequest, BuildStatus, Variant
 from stoker._server import blobs, metrics, openapi, page
@@ -22,7 +22,7 @@ from stoker._server.jobs import Jobs
 from stoker._server.lookups import Lookups
 from stoker._store import Store, traces
 from stoker._torch import versions
-from stoker._worker.record import Job, Offer, QueueFullError, able
+from stoker._worker.record import Offer, QueueFullError, job_for
 
 _MAX_POLL_SECONDS, _MAX_UPLOAD_SECONDS, _RETRY_SECONDS = 30, 60, 5
 _STATUSES = {
@@ -105,6 +105,8 @@ def create_app(jobs: Jobs, store: Store, tokens: Tokens) -> ASGIApp:
                 broker=now.broker,
                 torches=tuple(sorted({offer.torch for offer in now.workers})),
                 sandboxed=all(offer.sandboxed for offer in now.workers),
+                gpus=tuple(sorted({gpu for offer in now.workers for gpu in offer.gpus})),
+                tunes=tuple(sorted({gpu for offer in now.workers for gpu in offer.tunes})),
             )
         )
 
@@ -146,9 +148,12 @@ async def submit(jobs: Jobs, store: Store, body: bytes) -> BuildStatus:
     if variant := await asyncio.to_thread(_stored, store, request, offers):
         jobs.counts["hits"] += 1
         jobs.counts["saved"] += variant.seconds
+        # Nobody waits for the tuned variant, which later clients get in the place of this one.
+        with contextlib.suppress(StokerError):
+            if variant.is_untuned and (job := job_for(request, offers)).tunes:
+                await jobs.submit(job, body)
         return BuildStatus(request.job, "done", variant=variant, stored=True)
-    able(offers, request)
-    job = Job(request.job, request.parts, request.platform, time.time())
+    job = job_for(request, offers)
     try:
         known = await jobs.submit(job, body)
     except QueueFullError:

@@ -40,10 +40,11 @@ def check(body: bytes) -> BuildRequest:
     same_options = codec.pack(parts.options) == codec.pack(build_options)
     if parts.graph != key.digest(request.graph) or not same_options:
         raise FormatError("the key does not belong to this graph and these options")
-    if (model.device_of(graph) == "cuda") == (parts.gpu in ("", gpus.REHEARSAL)) or len(
-        parts.gpu
-    ) > 16:
-        raise FormatError("a CUDA graph, and no other, names a GPU capability")
+    if (on_gpu := model.device_of(graph) == "cuda") == (parts.gpu in ("", gpus.REHEARSAL)):
+        raise FormatError("a CUDA graph, and no other, describes a GPU")
+    # Another release is told so, whatever it sends.
+    if on_gpu and parts.codegen == key.CODEGEN:
+        gpus.Gpu.parse(parts.gpu)
     return rest
 
 

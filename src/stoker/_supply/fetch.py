@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stoker._errors import BuildError, UnreachableError
 from stoker._log import count
-from stoker._protocol import messages, signing
+from stoker._protocol import gpus, messages, signing
 from stoker._protocol.messages import BuildRequest, Variant
 from stoker._supply.http import Client
 
@@ -25,20 +25,34 @@ class Fetch:
     report: Callable[[str], object] = len
 
     def run(self) -> tuple[Variant, dict[str, bytes]]:
-        key, public_keys = self.request.parts.key, self.client.settings.public_keys
-        found = messages.matching(self.client.lookup(key), self.platforms, self.request.hints)
-        found = signing.trusted(found, public_keys)
+        read = self._read(self._look_up() or self._build())
+        if not self.submitted:
+            count("remote_hits")
+        return read
+
+    def tuned(self) -> tuple[Variant, dict[str, bytes]] | None:
+        """In the place of an untuned variant. If there is none, a worker with the GPU makes one."""
+        if (variant := self._look_up()) and not variant.is_untuned:
+            return self._read(variant)
+        if gpus.capability_of(self.request.parts.gpu) in self.client.health().tunes:
+            self.client.submit(messages.encode_request(self.request))
+        return None
+
+    def _look_up(self) -> Variant | None:
+        found = self.client.lookup(self.request.parts.key)
+        fitting = messages.matching(found, self.platforms, self.request.hints)
+        trusted = signing.trusted(fitting, self.client.settings.public_keys)
         # One that needs a library which this host lacks is the last resort, for its message.
-        found.sort(key=lambda variant: bool(messages.missing_runtime(variant)))
-        variant = found[0] if found else self._build()
+        return min(trusted, key=lambda v: bool(messages.missing_runtime(v)), default=None)
+
+    def _read(self, variant: Variant) -> tuple[Variant, dict[str, bytes]]:
+        key, public_keys = self.request.parts.key, self.client.settings.public_keys
         if variant.parts.key != key or not messages.matching(
             [variant], self.platforms, self.request.hints
         ):
             raise UnreachableError(f"{self.client.name} answered with another graph's artifact")
         blobs = variant.read(self.client.blob)
         signing.check(variant, blobs, public_keys)
-        if not self.submitted:
-            count("remote_hits")
         return variant, blobs
 
     def _build(self) -> Variant:

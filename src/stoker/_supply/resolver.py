@@ -54,6 +54,18 @@ def keep(settings: Settings, variant: Variant, blobs: Mapping[str, bytes]) -> No
         failed(message, message)
 
 
+def _keep_tuned(settings: Settings, request: BuildRequest) -> None:
+    """For the next process. The code that runs now is right, so a failure is not worth a word."""
+    with contextlib.suppress(StokerError):
+        fetch = Fetch(Client(settings), request, [request.platform], int)
+        with runner.unforkable():
+            _ = fetch.client.transport
+        with runner.blocked():
+            found = fetch.tuned()
+        if found:
+            keep(settings, *found)
+
+
 def resolver_for(label: Label, graph: Graph, settings: Settings, gpu: str) -> "Resolver":
     """Equal graphs share one resolver and one table, however often they are traced."""
     encoded = codec.pack(graph)
@@ -136,6 +148,10 @@ class Resolver:
     def install(self, variant: Variant, blobs: Mapping[str, bytes]) -> None:
         self.checker.admit(self.variants.load(variant, blobs))
         self._refusals = 0
+        if variant.is_untuned and self.settings.server and self.settings.policy != "offline":
+            request = BuildRequest(self.parts, self.encoded, variant.hints, variant.platform)
+            work = functools.partial(_keep_tuned, self.settings, request)
+            runner.add(Task(self.row, None, work, "the server is being asked for tuned code"))
         for symbols in [each for each in self._refused.copy() if expr.hold(variant.guards, each)]:
             self._refused.discard(symbols)
             self.row.reasons.pop(symbols, None)

@@ -14,6 +14,18 @@ def current_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
+def facts(index: int | None) -> tuple[int, int, int, int, int]:
+    """Those of a `gpus.Gpu`."""
+    found = torch.cuda.get_device_properties(index)
+    return (
+        found.major * 10 + found.minor,
+        found.multi_processor_count,
+        found.regs_per_multiprocessor,
+        found.max_threads_per_multi_processor,
+        found.shared_memory_per_block_optin,
+    )
+
+
 def may_see_gpus() -> bool:
     """Says so without asking the driver, after which the process could not fork."""
     has_driver = any(Path(device).exists() for device in _DRIVERS)

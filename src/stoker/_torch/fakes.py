@@ -11,12 +11,20 @@ from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing as untraced
 
+from stoker._torch.patches import Patch
 from stoker._torch.symbols import Shapes
 
 __all__ = ["FakeTensor", "untraced"]
 
 # What an operator raises when its result depends on values that a fake tensor does not have.
 NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+# Where torch finds a GPU, it makes a few real tensors on it for the sake of fake ones.
+WITHOUT_A_DEVICE = (
+    Patch(fake_tensor, ("init_gpu_context",), lambda _: lambda _: None),
+    Patch(fake_tensor, ("_avoid_device_init",), lambda _: lambda: True)
+    if hasattr(fake_tensor, "_avoid_device_init")
+    else Patch(FakeTensorMode, ("avoid_device_init",), lambda _: True),
+)
 
 
 def mode(shapes: Shapes | None = None) -> Any:

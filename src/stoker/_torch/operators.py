@@ -35,6 +35,11 @@ def arguments(op: Any) -> list[Any]:
     return list(op._schema.arguments)
 
 
+def results(op: Any) -> list[str]:
+    """Their names, which are mostly empty."""
+    return [result.name for result in op._schema.returns]
+
+
 def writes(op: Any) -> bool:
     return isinstance(op, OpOverload) and op._schema.is_mutable
 

@@ -10,7 +10,7 @@ from torch import fx
 from stoker._capture import plans
 from stoker._errors import CallerOnlyError
 from stoker._fx.encode import addresses_storage, encode
-from stoker._graph import caches, codec, model
+from stoker._graph import caches, codec, model, ops
 from stoker._graph.model import Graph
 from stoker._native import overlap
 from stoker._native.dispatch import symbol_reader
@@ -40,7 +40,7 @@ class Backend:
         self.conditions: list[str] = []
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        casts = frames.enters_autocast(module) or torch.is_autocast_enabled("cpu")
+        casts = frames.enters_autocast(module) or any(map(torch.is_autocast_enabled, ops.DEVICES))
         assumptions.refuse_unguarded_code(module, casts)
         assumptions.assume_unpatched(module, self.reads)
         self.reads.assume("precisions()", what="torch's global settings")
@@ -63,6 +63,8 @@ class Backend:
         facts = aot.facts()
         assert facts is not None
         self._keep_forward(halves, inputs, paths, facts)
+        if self.forward and (gpu := self.forward.gpu) is not None:
+            self.reads.assume(f"gpu_settings({gpu})", what="the GPU and torch's settings for it")
         self.backward = _backward(module, halves[0], halves[1], facts) if halves[1:] else None
         return module.forward
 
@@ -79,7 +81,7 @@ class Backend:
             raise CallerOnlyError("it takes tensor subclasses")
         plans.check(module, inputs, facts)
         graph, literals = encode(module, frozenset(facts.weights))
-        if len(halves) == 1 and not frames.may_read_strides():
+        if len(halves) == 1 and not frames.may_read_strides() and model.device_of(graph) == "cpu":
             graph = caches.growing(graph)
         self.graph, specs = graph, zip(graph.inputs, paths, inputs)
         self.growing = {path: value for spec, path, value in specs if getattr(spec, "grows", False)}
@@ -99,6 +101,7 @@ class Backend:
             returned_inputs=facts.returned,
             overlap=(*assumed, signature and signature(inputs)),
             role=caches.role(graph) if len(halves) == 1 else "",
+            gpu=next((inputs[at].device.index for at in tensors if inputs[at].is_cuda), None),
         )
 
 

@@ -38,6 +38,7 @@ def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Case, list[
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled("cpu"),
+        torch.is_autocast_enabled("cuda"),
         modes.hooks_saved_tensors(),
     ]
     tensors: list[torch.Tensor] = []
@@ -48,7 +49,7 @@ def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Case, list[
         shape.append(type(value))
         if isinstance(value, torch.Tensor):
             if not value.is_nested:
-                shape.append((value.dtype, value.dim(), value.requires_grad))
+                shape.append((value.dtype, value.device, value.dim(), value.requires_grad))
                 tensors.append(value)
         elif value is None or type(value) in (bool, str):
             shape.append(value)

@@ -13,6 +13,7 @@ from stoker._torch import cuda
 from stoker._tracing import breaks, causes, saved, shared
 from stoker._tracing.cases import Call
 from stoker._tracing.record import OF_OTHER_CODE, Envelope, Subject, Traced
+from stoker._tracing.severed import Severed
 
 if TYPE_CHECKING:
     from stoker._call.table import Table
@@ -36,14 +37,21 @@ class Order:
 
 
 def answer(
-    table: "Table", subject: Subject, call: Call, tensors: list[torch.Tensor], order: Order
+    table: "Table",
+    subject: Subject,
+    call: Call,
+    tensors: list[torch.Tensor],
+    severed: Severed | None,
+    order: Order,
 ) -> Traced:
     try:
+        if severed:
+            severed.enter()
         if any((trace := _opened(table, each)) and trace.holds(*call) for each in order.newer):
             return Traced()
         if isinstance(found := _offered(table, subject, call, order.offers), Traced):
             return found
-        return replace(_traced(table, subject, call, tensors, order), unshared=found)
+        return replace(_traced(table, subject, call, tensors, severed, order), unshared=found)
     except (MemoryError, ChildProcessError):
         raise
     except UnsupportedError as error:
@@ -80,10 +88,15 @@ def _offered(table: "Table", subject: Subject, call: Call, offers: shared.Offers
 
 
 def _traced(
-    table: "Table", subject: Subject, call: Call, tensors: list[torch.Tensor], order: Order
+    table: "Table",
+    subject: Subject,
+    call: Call,
+    tensors: list[torch.Tensor],
+    severed: Severed | None,
+    order: Order,
 ) -> Traced:
     # Dynamo would otherwise start CUDA, only to save the state of its generator.
-    if hides_gpus := cuda.may_see_gpus():
+    if hides_gpus := not severed and cuda.may_see_gpus():
         cuda.hide()
     # It does the same with the CPU's, whose lock a lost thread may hold.
     users, torch.random.default_generator = torch.default_generator, torch.Generator()
@@ -91,14 +104,21 @@ def _traced(
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = "/"
     from stoker._tracing import rehearsal, tracer
 
-    traced = tracer.trace(call, tensors, order.varying, order.history, subject, hides_gpus)
+    try:
+        traced = tracer.trace(call, tensors, order.varying, order.history, subject, hides_gpus)
+    finally:
+        if severed:
+            severed.check()
     torch.random.default_generator = users
     assert traced.envelope is not None
     trace = table.open(traced.envelope, rehearsing=True)
     if not trace.holds(*call):
         raise UnsupportedError("its guards do not hold for the call that was traced")
     reason = None
-    if order.repeats >= _SETTLING and (
+    if trace.record.forward.gpu is not None:
+        # Its twins would have to run on the GPU. The docs say so, since every such trace would.
+        pass
+    elif order.repeats >= _SETTLING and (
         cause := rehearsal.in_twin(lambda: _after(trace, call, subject))
     ):
         reason = f"each call changes what the next one reads, and would need a trace: {cause}"

@@ -3,6 +3,8 @@
 import errno
 from typing import Any
 
+import torch
+
 from stoker._log import count, log, warn_once
 from stoker._report.ledger import PASSING, Row
 from stoker._tracing.cases import Case
@@ -80,16 +82,20 @@ class Findings:
     def cannot_fork(self, case: Case, error: OSError, now: float) -> None:
         reason = f"the process cannot fork ({error.strerror})"
         if error.errno in (errno.EAGAIN, errno.EMFILE, errno.ENFILE):
-            self.accident(reason, now)
+            self.accident(case, reason, now)
         else:
             self.take_in_caller(case, reason)
 
-    def accident(self, reason: str, now: float) -> None:
+    def accident(self, case: Case, reason: str, now: float) -> None:
         """It says nothing of the function, so a later call tries again."""
         self._accidents += 1
         self.row.reasons.pop("mishap", None)
         if self._accidents < _PATIENCE:
             self.until_next_call("mishap", f"it is traced again at its next call: {reason}")
+        elif torch.cuda.is_initialized():
+            # The driver may be why, and then no later child would do better.
+            self._accidents = 0
+            self.take_in_caller(case, f"{reason}, in a process that uses CUDA")
         else:
             self.rests_until = now + _REST * self._accidents
             self.row.fail("accidents", f"{reason}; it will be tried again")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from stoker._native.gradients import Plan
 
 # Raise this when a record, or anything that it pickles, changes. Older ones are then ignored.
-VERSION = 6
+VERSION = 7
 # What loading a trace raises if it was made for other code.
 OF_OTHER_CODE = (ImportError, LookupError, AttributeError, pickle.PickleError)
 # How a global of the traced frame is found again.
@@ -44,6 +44,8 @@ class Forward(Half):
     overlap: tuple[list[int], set[int], bool, Any]
     # "prompt" or "step" for a decoder's graph.
     role: str
+    # The index of the GPU that its inputs are on.
+    gpu: int | None
 
 
 @dataclass

@@ -19,6 +19,7 @@ from stoker._tracing import cases, causes, child, saved
 from stoker._tracing.cases import Call, Case
 from stoker._tracing.findings import Findings, remember
 from stoker._tracing.record import Envelope, Subject, Traced
+from stoker._tracing.severed import Severed
 from stoker._tracing.shared import Offers, Shared
 
 if TYPE_CHECKING:
@@ -112,7 +113,8 @@ class Scheduler:
                 snapshot.cause = self.findings.last_cause = cause
                 snapshot.doing += f", because {cause}"
                 log.info("stoker: %s is traced again, because %s", self.row.title, cause)
-            work = functools.partial(child.answer, self.table, self.subject, call, tensors)
+            severed = Severed() if torch.cuda.is_initialized() else None
+            work = functools.partial(child.answer, self.table, self.subject, call, tensors, severed)
             # A child that is made within a kernel of MKL's may hang, and is then made again.
             with runner.between_kernels(30 if self.table.settings.waits else 0.05):
                 snapshot.child = Child(work)
@@ -154,7 +156,7 @@ class Scheduler:
             traced = Traced(refusal="this kernel cannot confine a tracing process")
         except Accident as error:
             if not (snapshot.done or snapshot.ahead):
-                self.findings.accident(str(error), time.monotonic())
+                self.findings.accident(snapshot.case, str(error), time.monotonic())
             return
         unwanted = snapshot.case.structure in self.findings.better_eager
         if snapshot.done or unwanted or (snapshot.ahead and not traced.envelope):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from stoker import _cgroups
@@ -52,7 +53,10 @@ class Builder:
         platforms: Sequence[str] = (),
         sandboxed: bool = True,
         secrets: Sequence[Path] = (),
+        gpus: Sequence[str] = (),
     ) -> None:
+        """`gpus` has the capabilities to build for beside those of this machine's GPUs."""
+        self.gpus = gpus
         self.store, self.slots, self.signer, self.platforms = store, slots, signer, platforms
         self.engine = Engine(limits, self._sandbox(secrets) if sandboxed else None)
         # Seconds that a job waits for a store that is full or down, over all its attempts.
@@ -60,7 +64,7 @@ class Builder:
 
     def offer(self) -> Offer:
         public_key = self.signer.public_key if self.signer else None
-        offer = Offer.here(self.slots, public_key, self.platforms)
+        offer = Offer.here(self.slots, public_key, self.platforms, self.gpus)
         return replace(offer, sandboxed=self.engine.sandbox is not None)
 
     def _sandbox(self, secrets: Sequence[Path]) -> sandbox.Sandbox | None:
@@ -100,6 +104,8 @@ class Builder:
         keys = [self.signer.public_key] if self.signer else []
         found = self._patiently(job, lambda: self.store.variants(request.parts.key))
         stored = signing.trusted(found, keys)
+        is_served = bool(messages.matching(stored, [request.platform], request.hints))
+        stored = [variant for variant in stored if not (job.tunes and variant.is_untuned)]
         for variant in messages.matching(stored, [request.platform], request.hints):
             try:
                 variant.read(self.store.get)
@@ -110,14 +116,23 @@ class Builder:
         if sum(variant.platform == request.platform for variant in stored) >= cap:
             reason = f"the graph has its {cap} variants, and none fits these sizes"
             raise BuildError(reason, cause="variants")
-        variant = self._build(job, request)
+        variant = self._build(job, request, is_served)
         event("build done", **_facts(job), seconds=variant.seconds)
         result = {"variant": variant, "notes": variant.notes, "seconds": variant.seconds}
         return replace(job, state="done", built=True, **result)
 
-    def _build(self, job: Job, request: BuildRequest) -> Variant:
-        built, seconds, log = self.engine.build(request)
-        return self._patiently(job, lambda: self._publish(request, built, seconds, log))
+    def _build(self, job: Job, request: BuildRequest, is_served: bool) -> Variant:
+        on_gpu = self.offer().can_tune(request.parts)
+        try:
+            made = self.engine.build(request, on_gpu)
+        except BuildError as error:
+            # The GPU may be full, or closed to the sandbox. Untuned code is better than none.
+            if not on_gpu or is_served or error.cause not in ("compiler", "crash"):
+                raise
+            event("tuning failed", logging.WARNING, **_facts(job), reason=describe(error))
+            made = self.engine.build(request, on_gpu := False)
+        is_untuned = bool(request.parts.gpu) and not on_gpu
+        return self._patiently(job, lambda: self._publish(request, *made, is_untuned))
 
     def _patiently(self, job: Job, use_store: Callable[[], _T]) -> _T:
         deadline, pause = time.monotonic() + self.patience / ATTEMPTS, 1
@@ -132,7 +147,7 @@ class Builder:
                     raise
                 pause = min(2 * pause, 8)
 
-    def _publish(self, request: BuildRequest, built: Built, seconds: float, log: bytes) -> Variant:
+    def _publish(self, request: BuildRequest, built: Built, seconds: float, log: bytes, is_untuned: bool) -> Variant:
         notes = {**built.notes, "graph": request.graph, "log": log}
         variant = Variant(
             request.parts,
@@ -143,6 +158,7 @@ class Builder:
             blobs={name: self.store.put(data) for name, data in built.blobs.items()},
             seconds=round(seconds, 2),
             hints=request.hints,
+            more={"untuned": True} if is_untuned else UNSET,
         )
         variant = self.signer.sign(variant) if self.signer else variant
         self.store.add(variant)

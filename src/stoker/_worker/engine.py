@@ -79,8 +79,8 @@ class Engine:
         for pid in [*self._running, *([parent] if parent else [])]:
             _kill(pid)
 
-    def build(self, request: BuildRequest) -> tuple[Built, float, bytes]:
-        """The result, its seconds and its log."""
+    def build(self, request: BuildRequest, on_gpu: bool = False) -> tuple[Built, float, bytes]:
+        """The result, its seconds and its log. Only a job that is `on_gpu` can reach one."""
         with contextlib.ExitStack() as stack:
             stack.callback(_remove_old_toolchains)
             folder = _scratch(stack)
@@ -90,7 +90,7 @@ class Engine:
                 stack.enter_context(open(folder / n, "x+b")) for n in ("log", "outcome")
             )
             try:
-                seconds = self._run(folder, on_gpu=bool(request.parts.gpu))
+                seconds = self._run(folder, on_gpu)
                 return _checked(_tail(outcome, self.limits.output), request), seconds, _tail(log)
             except BuildError as error:
                 raise self._explained(error, _tail(log).decode(errors="replace")) from None

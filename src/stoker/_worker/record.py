@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from collections.abc import Sequence
 from typing import Literal
 
@@ -20,6 +21,7 @@ TRANSIENT = ("killed", "storage")
 # The upper ends of the histogram of build seconds.
 BUCKETS = (1, 2, 5, 10, 20, 60, 120, 300, 900)
 RECENT = 50
+_TUNED = " tuned"
 
 
 class QueueFullError(StokerError):
@@ -43,6 +45,8 @@ class Job(msgspec.Struct, frozen=True):
     cause: str = ""
     # The graph, the log and generated source, by digest.
     notes: dict[str, str] = {}
+    # Whether it is for a worker that has the GPU, and is done only with a tuned variant.
+    tunes: bool = False
 
     @property
     def ended(self) -> bool:
@@ -55,8 +59,8 @@ class Job(msgspec.Struct, frozen=True):
 
     @property
     def queue(self) -> str:
-        parts = self.parts
-        return _queue(self.platform, parts.target, parts.gpu, parts.torch, parts.codegen)
+        parts, gpu = self.parts, gpus.capability_of(self.parts.gpu) + _TUNED * self.tunes
+        return _queue(self.platform, parts.target, gpu, parts.torch, parts.codegen)
 
     @property
     def kept_seconds(self) -> int:
@@ -87,21 +91,33 @@ class Offer(msgspec.Struct, frozen=True):
     platforms: tuple[str, ...]
     # Each target, with what the worker lacks for it.
     targets: dict[str, str | None]
+    # The capabilities that it builds for.
     gpus: tuple[str, ...]
     public_key: str | None
     # What keeps it from building for the GPUs that it has.
     gpu_lack: str | None = None
     sandboxed: bool = False
+    # Those of `gpus` that it can run kernels on.
+    tunes: tuple[str, ...] = ()
 
     @classmethod
-    def here(cls, slots: int, public_key: str | None, levels: Sequence[str] = ()) -> "Offer":
-        """The compiler targets any level of its architecture, whatever this CPU runs."""
+    def here(
+        cls,
+        slots: int,
+        public_key: str | None,
+        levels: Sequence[str] = (),
+        absent: Sequence[str] = (),
+    ) -> "Offer":
+        """The compiler targets any level of its architecture, whatever this CPU runs. `absent` has
+        the capabilities to build for beside those of its own GPUs."""
         lacks = {target: _targets.missing(target, to_build=True) for target in options.TARGETS}
         try:
             platform.compiler()
         except BuildError as error:
             lacks["inductor"] = str(error)
-        gpu_lack = gpus.lack() if gpus.present() else None
+        wanted = sorted({*gpus.present(), *absent})
+        gpu_lack = gpus.lack(tunes=False) if wanted else None
+        rehearsed = (gpus.REHEARSAL,) * gpus.rehearsing
         return cls(
             worker_name(),
             slots,
@@ -110,9 +126,10 @@ class Offer(msgspec.Struct, frozen=True):
             key.CODEGEN,
             tuple(filter(platform.same_architecture, levels or platform.PLATFORMS)),
             lacks,
-            (gpus.REHEARSAL,) if gpus.rehearsing else () if gpu_lack else gpus.present(),
+            rehearsed or (() if gpu_lack else tuple(wanted)),
             public_key,
             gpu_lack,
+            tunes=rehearsed or (gpus.present() if wanted and not gpus.lack(tunes=True) else ()),
         )
 
     @property
@@ -121,9 +138,12 @@ class Offer(msgspec.Struct, frozen=True):
             _queue(level, target, gpu, self.torch, self.codegen)
             for level in reversed(self.platforms)
             for target, lack in self.targets.items()
-            for gpu in ("", *self.gpus)
+            for gpu in ("", *self.gpus, *(each + _TUNED for each in self.tunes))
             if lack is None
         ]
+
+    def can_tune(self, parts: key.Parts) -> bool:
+        return gpus.capability_of(parts.gpu) in self.tunes
 
     def objection(self, parts: key.Parts, level: str) -> str | None:
         if parts.codegen != self.codegen:
@@ -136,8 +156,9 @@ class Offer(msgspec.Struct, frozen=True):
             return f"a {self.system} worker cannot build for {level[:80]!r}, only for {only}"
         if parts.gpu and self.gpu_lack:
             return f"the worker has a GPU, but to build for it, it needs {self.gpu_lack}"
-        if parts.gpu and parts.gpu not in self.gpus:
-            return f"a CUDA graph needs a worker with a GPU of capability {parts.gpu}"
+        if parts.gpu and (wanted := gpus.capability_of(parts.gpu)) not in self.gpus:
+            flag = f"--gpu {gpus.dotted(wanted[:16])}"
+            return f"no worker builds for this GPU; give `stoker serve` or `stoker worker` {flag}"
         return self.targets.get(parts.target, f"no worker knows the target {parts.target}")
 
 
@@ -156,7 +177,18 @@ def able(offers: Sequence[Offer], job: Job | BuildRequest) -> list[Offer]:
     objections = [offer.objection(job.parts, job.platform) for offer in offers]
     if all(objections):
         raise BuildError("; ".join(list(dict.fromkeys(map(str, objections)))[:3]))
-    return [offer for offer, objection in zip(offers, objections) if not objection]
+    offers = [offer for offer, objection in zip(offers, objections) if not objection]
+    if isinstance(job, Job) and job.tunes and not any(o.can_tune(job.parts) for o in offers):
+        raise BuildError("no worker has the GPU to tune on")
+    return offers
+
+
+def job_for(request: BuildRequest, offers: Sequence[Offer]) -> Job:
+    """It goes to a worker that has the GPU, if there is one. Such a job has a name of its own, so
+    that the others can take the request once that worker has gone."""
+    tunes = any(offer.can_tune(request.parts) for offer in able(offers, request))
+    name = key.digest((request.job + _TUNED).encode()) if tunes else request.job
+    return Job(name, request.parts, request.platform, time.time(), tunes=tunes)
 
 
 def _queue(level: str, target: str, gpu: str, torch: str, codegen: int) -> str:

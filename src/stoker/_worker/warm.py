@@ -1,4 +1,4 @@
-"""Imported once by the parent that every job for a CPU is forked from."""
+"""Imported once by the parent that every job which needs no GPU is forked from."""
 
 import compileall
 import os

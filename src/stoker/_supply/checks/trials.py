@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from stoker._errors import describe
-from stoker._fx import interpret, names
+from stoker._fx import attention, interpret, names
 from stoker._graph import model, ops
 from stoker._graph.model import Graph
 from stoker._log import log
@@ -98,9 +98,10 @@ def _run(
     gpus: set[torch.device],
 ) -> Outcome:
     written = sorted(model.mutated_inputs(graph))
-    used = {node.op for node in model.walk(graph.body)}
-    custom = any(map(ops.is_opaque, used))
-    draws = custom or any(map(names.is_random, used))
+    nodes = list(model.walk(graph.body))
+    custom = any(ops.is_opaque(node.op) for node in nodes)
+    draws = custom or any(map(names.draws, nodes))
+    unwritten = {f"output {place}" for place in attention.state_outputs(graph)}
     tape = _Tape() if custom and not exacting else None
     start = _streams(gpus) if draws else []
 
@@ -154,7 +155,7 @@ def _run(
         # Streams end apart when another thread draws meanwhile, and the results then differ too.
         if outputs is None or not all(torch.equal(actual[n], expected[n]) for n in streams):
             return outcome
-        compared = [name for name in expected if isinstance(name, str)]
+        compared = [name for name in expected if isinstance(name, str) and name not in unwritten]
         with interpret.as_traced():
             pairs = [actual[name] for name in compared], [expected[name] for name in compared]
             found = None if rounds else differences.find(*pairs, rerun, lenient=not exacting)

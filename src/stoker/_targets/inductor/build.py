@@ -5,20 +5,18 @@ import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
-from stoker._errors import BuildError, describe
+from stoker._errors import describe
 from stoker._graph import codec, expr
 from stoker._graph.model import Block, Graph, Node, Ref, Tensor
-from stoker._protocol import gpus, options, platform
+from stoker._protocol import options, platform
 from stoker._protocol.messages import BuildRequest
 from stoker._targets import Built, repeats, symbolic
-from stoker._targets.inductor import calls, passes, toolchain
+from stoker._targets.inductor import calls, for_gpu, passes, toolchain
 from stoker._targets.inductor.faults import apply as faults
 from stoker._targets.inductor.manifest import Manifest
 from stoker._targets.inductor.pieces import Pieces
 from stoker._targets.inductor.retrace import Function
-from stoker._torch.inductor import container, fallbacks, pipeline, source
+from stoker._torch.inductor import fallbacks, pipeline, source
 
 
 class _Generated(NamedTuple):
@@ -30,7 +28,7 @@ class _Generated(NamedTuple):
 def build(graph: Graph, request: BuildRequest) -> Built:
     platform.compiler()
     if request.parts.gpu:
-        return _build_for_gpu(graph, request)
+        return for_gpu.build(graph, request, _job)
     assumed, (manifest, code, optimised) = symbolic.for_any_size(
         graph, request.hints, lambda hints: _generate(graph, hints, request)
     )
@@ -48,35 +46,6 @@ def build(graph: Graph, request: BuildRequest) -> Built:
         guards=assumed.guards(),
         needs=platform.runtime_needs(library + blobs.get("storages", b"")),
     )
-
-
-def _build_for_gpu(graph: Graph, request: BuildRequest) -> Built:
-    on_gpu = request.parts.gpu != gpus.REHEARSAL
-    if on_gpu:
-        _use_gpu(request.parts.gpu)
-
-    def generate(hints: Sequence[int]) -> tuple[symbolic.Examples, tuple[Function, bytes]]:
-        function = Function(symbolic.Examples(graph, hints))
-        with function.examples.oblivious():
-            job = _job(function, request.platform, request.parts.options)
-            return function.examples, (function, container.library(job, on_gpu))
-
-    _, (function, model) = symbolic.for_any_size(graph, request.hints, generate)
-    runtime = toolchain.runtime_library(request.platform)
-    return Built(
-        blobs={"library": runtime, "model": model, "manifest": codec.pack(function.manifest())},
-        notes={},
-        guards=function.examples.guards(),
-        needs=platform.runtime_needs(runtime + model),
-    )
-
-
-def _use_gpu(wanted: str) -> None:
-    for device in range(torch.cuda.device_count()):
-        if "sm_{}{}".format(*torch.cuda.get_device_capability(device)) == wanted:
-            torch.cuda.set_device(device)
-            return
-    raise BuildError(f"a CUDA graph needs a worker with a GPU of capability {wanted}")
 
 
 def _generate(

@@ -1,18 +1,16 @@
 """The client's half for a GPU: launching a model on the caller's device and stream."""
 
-import contextlib
 import ctypes
 import struct
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+from stoker._fx import attention
 from stoker._graph import model
 from stoker._graph.model import Graph, Tensor
 from stoker._protocol.key import digest
-from stoker._targets import NativeError
 from stoker._targets.inductor import libraries
 from stoker._targets.inductor.manifest import Manifest
 from stoker._targets.inductor.replay import Replayer, can_replay
@@ -30,14 +28,8 @@ class Host:
     number = 0
     can_record = False
 
-    def name(self, index: int) -> str:
-        return "cpu"
-
     def stream(self, index: int) -> int:
         return 0
-
-    def current(self, index: int) -> AbstractContextManager[object]:
-        return contextlib.nullcontext()
 
     def is_recording(self) -> bool:
         return False
@@ -55,14 +47,8 @@ class Gpu(Host):
         # Recordings that never run at once share their memory.
         self._pools: dict[tuple[int, int], tuple[Any, Any]] = {}
 
-    def name(self, index: int) -> str:
-        return f"cuda:{index}"
-
     def stream(self, index: int) -> int:
         return cuda.current_stream(index)
-
-    def current(self, index: int) -> AbstractContextManager[object]:
-        return torch.cuda.device(index)
 
     def is_recording(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
@@ -73,7 +59,7 @@ class Gpu(Host):
         if place not in self._pools:
             self._pools[place] = torch.cuda.graph_pool_handle(), torch.cuda.Stream(index)
         pool, side = self._pools[place]
-        with self.current(index), torch.cuda.stream(side):
+        with torch.cuda.device(index), torch.cuda.stream(side):
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 results = run()
@@ -98,7 +84,8 @@ class Launcher:
         if self.name not in _libraries:
             with libraries.memory_file(blob) as path:
                 _libraries.setdefault(self.name, ctypes.CDLL(path))
-        specs = enumerate(graph.inputs)
+        anywhere = attention.state_inputs(graph)
+        specs = ((at, spec) for at, spec in enumerate(graph.inputs) if at not in anywhere)
         self.first = next(at for at, s in specs if isinstance(s, Tensor) and s.device == kind)
         replays = replays and self.device.can_record and can_replay(graph, manifest)
         self.replayer = Replayer(self.device.record) if replays else None
@@ -122,14 +109,10 @@ class Launcher:
 
     def _start(self, index: int) -> bytes:
         """What runtime.cpp calls a Launch."""
-        library, name = _libraries[self.name], self.device.name(index)
+        library = _libraries[self.name]
         if (self.name, index) not in _models:
             library.stoker_model.restype = ctypes.c_void_p
-            # Making a model changes the current device.
-            with self.device.current(index):
-                if (made := library.stoker_model(name.encode())) is None:
-                    raise NativeError(f"the model cannot be loaded on {name}")
-            _models[self.name, index] = made
+            _models[self.name, index] = library.stoker_model(index)
         entry = ctypes.cast(library.stoker_launch, ctypes.c_void_p).value
         launch = struct.pack("PPqq", entry, _models[self.name, index], self.device.number, index)
         return self._launches.setdefault(index, launch)

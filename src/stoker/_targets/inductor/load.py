@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 import torch
 
-from stoker._fx import interpret
+from stoker._fx import attention, interpret
 from stoker._graph import codec, model
 from stoker._graph.expr import Sym, evaluate
 from stoker._graph.model import Graph, Int, Tensor
@@ -18,7 +18,7 @@ from stoker._targets.inductor.manifest import Manifest, Site, arranger
 
 # The kinds of input and the flags of a tensor, as runtime.cpp numbers them.
 _TENSOR, _INT = 1, 2
-_WRITTEN, _ON_DEVICE, _GROWS = 1, 2, 4
+_WRITTEN, _ON_DEVICE, _GROWS, _ANYWHERE = 1, 2, 4, 8
 _SCALARS = {"none": 0, "float": 3, "bool": 4, "int": 5}
 _SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
@@ -75,10 +75,12 @@ def _table_maker(cells: list[Any]) -> Callable[[tuple[int, ...]], bytes]:
 def _rows(graph: Graph, launched: bool) -> Iterator[Any]:
     """What runtime.cpp checks each input against."""
     written, device = model.mutated_inputs(graph), model.device_of(graph) if launched else None
+    anywhere = attention.state_inputs(graph) if launched else ()
     for place, spec in enumerate(graph.inputs):
         if isinstance(spec, Tensor):
             offset = -1 if spec.offset is None else spec.offset
             flags = _WRITTEN * (place in written) | _ON_DEVICE * (spec.device == device)
+            flags |= _ANYWHERE * (place in anywhere)
             yield from (_TENSOR, _dtype_number(spec.dtype), flags | _GROWS * spec.grows, offset)
             yield from (len(spec.sizes), *spec.sizes, *spec.strides)
         elif isinstance(spec, Int):

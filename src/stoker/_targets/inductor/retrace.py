@@ -27,7 +27,7 @@ class _Lowering(interpret.Lowering):
         if node.op in kernels.FUNCTIONS:
             return kernels.FUNCTIONS[node.op]
         site = functools.partial(self.chain.call, node)
-        if ops.is_opaque(node.op) or names.is_random(node.op):
+        if ops.is_opaque(node.op) or names.draws(node):
             return site
         if node.op in sequences.REWRITES:
             return sequences.REWRITES[node.op]

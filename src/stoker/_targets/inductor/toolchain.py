@@ -83,6 +83,20 @@ def compile_library(source: str, platform: str, has_fewer_bits: bool) -> bytes:
     return Path("graph.so").read_bytes()
 
 
+def compile_launcher(source: str, platform: str, gpu_headers: Path | None) -> bytes:
+    """The code for a GPU, without the runtime. A symbol that torch lacks fails here."""
+    folder = _with(platform, "prelude.h.gch")
+    Path("graph.cpp").write_text(source)
+    _run(
+        *_flags(platform),
+        *GENERATED_FLAGS,
+        *(f"-I{folder}", f"-ffile-prefix-map={folder}=.", "graph.cpp", *_LINKING, "-Wl,-z,defs"),
+        *(("-idirafter", str(gpu_headers), "-ltorch_cuda", "-ldl") if gpu_headers else ()),
+        *("-ltorch_cpu", "-lc10", "-o", "graph.so"),
+    )
+    return Path("graph.so").read_bytes()
+
+
 def runtime_library(platform: str) -> bytes:
     """The runtime without a graph, which launches those that are built for a GPU."""
     return _library(platform, "runtime.so").read_bytes()

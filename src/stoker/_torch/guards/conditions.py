@@ -227,6 +227,24 @@ def precisions() -> tuple[str, ...]:
     return *found, str(_C._get_deterministic_fill_uninitialized_memory())
 
 
+def gpu_settings(index: int) -> tuple[object, ...]:
+    """What decides the kernels in a GPU's graph, and Dynamo does not guard."""
+    return (
+        _capability(index),
+        # A bare "cuda" in the traced code was this one.
+        _C._cuda_getDevice(),
+        _C._get_flash_sdp_enabled(),
+        _C._get_mem_efficient_sdp_enabled(),
+        _C._get_cudnn_sdp_enabled(),
+        _C._get_math_sdp_enabled(),
+        _C._get_math_sdp_allow_fp16_bf16_reduction(),
+        _C._get_cudnn_enabled(),
+    )
+
+
+_capability = functools.cache(torch.cuda.get_device_capability)
+
+
 def namespace(
     scope: dict[str, Any], constants: list[Any], identities: Identities
 ) -> dict[str, Any]:
@@ -252,6 +270,7 @@ NAMESPACE: dict[str, Any] = {
     "behaviour": behaviour,
     "torch_members": torch_members,
     "precisions": precisions,
+    "gpu_settings": gpu_settings,
     "torch": torch,
     "math": math,
     "inf": math.inf,

@@ -1,67 +1,73 @@
-"""A graph for a GPU, as a library that AOTInductor compiles and links by itself.
+"""A graph for a GPU, as C++ that holds the images of its kernels and launches them.
 
-It holds the kernels' images and the code that launches them. stoker's runtime calls the model in it
-directly, since AOTInductor's own runner checks no input, holds the GIL and waits between calls.
+Of AOTInductor's wrapper, only the calls are kept. Its model class, its runner and its way to compile
+would need the CUDA toolkit and the driver, check no input, hold the GIL and wait between calls.
 """
 
+import hashlib
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import sympy
-from torch._inductor import codecache, compile_fx
+from torch._inductor import codecache
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
-from torch._inductor.virtualized import V
 
 from stoker._torch.inductor import pipeline, source
-from stoker._torch.patches import patching, replaced, rewritten
+from stoker._torch.patches import found, patching, rewritten
+
+_OPTIONS = {
+    # Without this, the whole graph is run on real tensors to compile its kernels.
+    "triton.autotune_at_compile_time": True,
+    "triton.autotune_cublasLt": False,
+    "triton.store_cubin": True,
+    "aot_inductor.embed_kernel_binary": True,
+    # That launcher wants a GPU, and generated code has no use for it.
+    "use_static_cuda_launcher": False,
+}
+# Each has the kernel's source in a comment.
+_LAUNCHER = re.compile(r"(?ms)^template <[^\n]*\nstatic [^\n]*void call_\w+\(.*?^\}$")
 
 
-def library(job: pipeline.Job, on_gpu: bool) -> bytes:
-    with V.set_aot_compilation(True):
-        # These have Triton's kernels tuned and compiled at build time. Asking looks for a GPU.
-        options = compile_fx.get_cpp_wrapper_config() if on_gpu else {}
-    options |= {
-        "cpp.march": job.platform,
-        "aot_inductor.embed_kernel_binary": True,
-        "aot_inductor.enable_line_tables": False,
-        # Each job has a cache of its own, so such a header would be used once.
-        "aot_inductor.precompile_headers": False,
-    }
-    patches = (_with_our_entry, _without_input_checks, _taking_ints, _on_the_callers_gpu)
-    return Path(pipeline.run(job, options, patches).filename).read_bytes()
+class Code(NamedTuple):
+    text: str
+    # The cubins, by the names of the files that the text takes them from.
+    images: dict[str, bytes]
 
 
-@patching(codecache.AotCodeCompiler, "compile")
-def _with_our_entry(compile_all: Any) -> Any:
-    def compile_ours(graph: Any, wrapper: str, kernels: str, proxied: Any, **more: Any) -> Any:
-        pipeline.check_self_contained(graph, proxied)
-        abi = (source.NATIVE / "abi.h").read_text().replace("#pragma once\n", "")
-        entry = (source.NATIVE / "container.cpp").read_text()
-        kernels = source.carry_errors_out_of_openmp(source.drop_shared_division_flag(kernels))
-        return compile_all(graph, abi + wrapper + entry, abi + kernels, proxied, **more)
-
-    return compile_ours
-
-
-@patching(CppWrapperCpu, "generate_input_output_runtime_checks")
-def _without_input_checks(_: Any) -> Any:
-    """They cannot be generated for int inputs, and the runtime has its own."""
-    return lambda wrapper: wrapper.prefix.splice(
-        "static void __check_inputs_outputs(AtenTensorHandle*, AtenTensorHandle*) {}"
+def generate(job: pipeline.Job, on_gpu: bool) -> Code:
+    patches = (*source.STOPPING, _on_the_callers_gpu)
+    wrapper, loops, _ = pipeline.run(job, _OPTIONS if on_gpu else {}, patches)
+    names = list(dict.fromkeys(re.findall(r"loadKernel\(__(\w+)_start\b", wrapper)))
+    launchers = _LAUNCHER.findall(wrapper)
+    if names and not launchers:
+        found(wrapper, _LAUNCHER.pattern)
+    images: dict[str, bytes] = {}
+    embedded = []
+    for name in names:
+        compiled: Any = codecache.CudaKernelParamCache.get(name)
+        image = Path(compiled["cubin_path"]).read_bytes()
+        images[file := f"{name}.{hashlib.sha256(image).hexdigest()[:8]}.cubin"] = image
+        embedded.append(f'STOKER_IMAGE(__{name}_start, "{file}")  // {compiled["config"]}')
+    lines = (
+        source.PRELUDE,
+        *['#include "launching.h"'] * on_gpu,
+        *embedded,
+        *launchers,
+        "struct Launched {",
+        "  int32_t device_idx_;",
+        "  static constexpr std::nullopt_t cubin_dir_ = std::nullopt;",
+        "  struct {",
+        *(f"    std::atomic<CUfunction> {name};" for name in names),
+        "    char loaded_modules_;",
+        "  } kernels;",
+        f"  using DeviceStreamType = {'CUstream' if on_gpu else 'void*'};",
+        "  void run_impl(AtenTensorHandle*, AtenTensorHandle*, DeviceStreamType, "
+        "AOTIProxyExecutorHandle);",
+        "};",
+        source.assembled(wrapper, loops, "Launched"),
+        (source.NATIVE / "container.cpp").read_text(),
     )
-
-
-@patching(CppWrapperCpu, "codegen_model_constructor")
-def _taking_ints(constructor: Any) -> Any:
-    """It lists the inputs' names, and refuses an int among them, which the rest can take."""
-
-    def construct(wrapper: Any) -> None:
-        given = V.graph.graph_inputs.items()
-        inputs = {name: None if isinstance(v, sympy.Expr) else v for name, v in given}
-        with replaced(V.graph, "graph_inputs", inputs):
-            constructor(wrapper)
-
-    return construct
+    return Code("\n".join(lines), images)
 
 
 @patching(CppWrapperCpu, "codegen_device")

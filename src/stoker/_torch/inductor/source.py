@@ -18,7 +18,7 @@ NATIVE = Path(__file__).with_name("native")
 DEFINES = (
     "-DTORCH_INDUCTOR_CPP_WRAPPER -DSTANDALONE_TORCH_HEADER -DC10_USING_CUSTOM_GENERATED_MACROS"
 )
-_PRELUDE = '#include "prelude.h"'
+PRELUDE = '#include "prelude.h"'
 _ENTRY = "void stoker::run_graph(AtenTensorHandle* inputs, AtenTensorHandle* outputs) {"
 _KERNEL = re.compile(r'^extern "C"\s+void\s+(\w+)\(', re.MULTILINE)
 _MAY_THROW = re.compile(r"TORCH_CHECK|\bthrow\b|_integral\(|\bmod\(|remainder")
@@ -38,7 +38,7 @@ class Part(NamedTuple):
 def generate(job: pipeline.Job) -> str:
     return "\n".join(
         (
-            _PRELUDE,
+            PRELUDE,
             _lowered(job, "stoker::Model").code,
             _ENTRY,
             "  Model().run_impl(inputs, outputs, nullptr, nullptr);",
@@ -82,13 +82,13 @@ def joined(
         for at, (name, read, filled) in enumerate(steps)
     )
     call = f"  stoker::run_steps(inputs, {inputs}, outputs, {listed(results)}, {{"
-    return "\n".join((_PRELUDE, *parts, _ENTRY, call, *rows, "  });", "}\n"))
+    return "\n".join((PRELUDE, *parts, _ENTRY, call, *rows, "  });", "}\n"))
 
 
 def _lowered(job: pipeline.Job, model: str) -> Part:
-    patches = (_stopping, _without_model_class, *_INLINED)
+    patches = (*STOPPING, *_INLINED)
     wrapper, kernels, strides = pipeline.run(job, {}, patches)
-    return Part(_assembled(wrapper, kernels, model), strides)
+    return Part(assembled(wrapper, kernels, model), strides)
 
 
 @patching(codecache.AotCodeCompiler, "compile")
@@ -109,7 +109,11 @@ def _without_model_class(_: Any) -> Any:
     return lambda _: None
 
 
-def _assembled(wrapper: str, kernels: str, model: str) -> str:
+# With these, a run gives the wrapper, the loops for a CPU, and the strides of the outputs.
+STOPPING = (_stopping, _without_model_class)
+
+
+def assembled(wrapper: str, kernels: str, model: str) -> str:
     bodies, same = unique_kernels(drop_shared_division_flag(_bare(kernels)))
     wrapper = re.sub(r"\bcpp_\w+(?=\()", lambda name: same.get(name[0], name[0]), _bare(wrapper))
     return "\n".join((*map(carry_errors_out_of_openmp, bodies), _as_model(wrapper, model)))

@@ -30,9 +30,14 @@ def _size_along(call: Call) -> Any:
     return call["self"].shape[call["dim"]] if call["self"].dim() else 1
 
 
+def _from_zero(index: torch.Tensor, size: Any) -> torch.Tensor:
+    """Triton's check comes after a negative index has wrapped around, so it gets one past the end."""
+    require(_within(index, 0, size))
+    return index if index.is_cpu else index.long().masked_fill(index < 0, size)
+
+
 def index_from_zero(call: Call) -> Any:
-    require(_within(call["index"], 0, _size_along(call)))
-    return call.run()
+    return call.run(index=_from_zero(call["index"], _size_along(call)))
 
 
 def has_empty_operand(call: Call) -> bool:
@@ -59,8 +64,7 @@ def has_number_out_of_range(call: Call) -> bool:
 
 
 def embedding(call: Call) -> Any:
-    require(_within(call["indices"], 0, call["weight"].shape[0]))
-    return call.run()
+    return call.run(indices=_from_zero(call["indices"], call["weight"].shape[0]))
 
 
 def index_from_either_end(call: Call) -> Any:
@@ -82,8 +86,12 @@ def advanced_indices(call: Call) -> Any:
 def class_labels(call: Call) -> Any:
     scores, target = call["self"], call["target"].long()
     classes = scores.shape[min(1, scores.dim() - 1)]
-    require(_within(target, 0, classes) | (target == call["ignore_index"]))
-    return call.run()
+    holds = _within(target, 0, classes) | (target == call["ignore_index"])
+    require(holds)
+    if target.is_cpu:
+        return call.run()
+    # As in `_from_zero`, with a label that is not the ignored one.
+    return call.run(target=target.masked_fill(~holds, classes + abs(call["ignore_index"]) + 1))
 
 
 def scalar_fact(call: Call) -> None:

@@ -1,5 +1,5 @@
 
-// Follows AOTInductor's wrapper in a library for a GPU. runtime.cpp calls `stoker_launch`.
+// Follows the generated code in a library for a GPU. runtime.cpp calls `stoker_launch`.
 namespace {
 thread_local const stoker::Runtime* runtime;
 }
@@ -16,25 +16,17 @@ void stoker::conform(AtenTensorHandle tensor, Sizes sizes, Sizes strides) {
 #pragma GCC visibility push(default)
 
 // A model loads each kernel onto its own device at first use. Without weights it has no other
-// state, so any number of threads and streams can be inside it at once. Null if it fails.
-extern "C" void* stoker_model(const char* device) try {
-  using namespace torch::aot_inductor;
-  return new AOTInductorModel(std::make_shared<ConstantMap>(),
-                              std::make_shared<std::vector<ConstantHandle>>(), device, {});
-} catch (const std::exception&) {
-  return nullptr;
-}
+// state, so any number of threads and streams can be inside it at once.
+extern "C" void* stoker_model(int32_t index) { return new Launched{index}; }
 
 extern "C" void stoker_launch(void* handle, AtenTensorHandle* inputs, AtenTensorHandle* outputs,
                               void* stream, const stoker::Runtime* caller) {
-  using namespace torch::aot_inductor;
-  auto* model = static_cast<AOTInductorModel*>(handle);
+  auto* model = static_cast<Launched*>(handle);
   runtime = caller;
-#ifdef USE_CUDA
-  // Kernels are launched through the driver, which needs a context that a new thread lacks.
-  AOTI_RUNTIME_CUDA_CHECK(cudaSetDevice(model->get_device_idx()));
+#ifdef STOKER_CUDA
+  stoker::enter_context(model->device_idx_);
 #endif
-  model->run_impl(inputs, outputs, static_cast<DeviceStreamType>(stream), nullptr);
+  model->run_impl(inputs, outputs, static_cast<Launched::DeviceStreamType>(stream), nullptr);
 }
 
 #pragma GCC visibility pop

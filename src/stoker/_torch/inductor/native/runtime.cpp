@@ -22,7 +22,7 @@ namespace {
 constexpr int kFastCall = 0x80;
 // The kinds of input in a table; load.py writes it.
 enum Kind : int64_t { kUnused, kTensor, kInt, kFloat, kBool, kFreeInt };
-enum Flag : int64_t { kWritten = 1, kOnDevice = 2, kGrows = 4 };
+enum Flag : int64_t { kWritten = 1, kOnDevice = 2, kGrows = 4, kAnywhere = 8 };
 // What Triton's kernels assume of every address.
 constexpr uintptr_t kAlignment = 16;
 
@@ -114,12 +114,14 @@ at::Tensor aligned(const at::Tensor& tensor, Call& call, bool written, bool addr
 // Row: dtype, flags, storage offset or -1, rank, sizes, strides.
 at::Tensor checked_tensor(PyObject* object, const int64_t*& row, Call& call) {
   const int64_t dtype = row[0], offset = row[2], rank = row[3];
-  const bool written = row[1] & kWritten, on_device = row[1] & kOnDevice, grows = row[1] & kGrows;
+  const int64_t flags = row[1];
+  const bool written = flags & kWritten, grows = flags & kGrows;
   at::IntArrayRef sizes(row + 4, rank), strides(row + 4 + rank, rank);
   row += 4 + 2 * rank;
   if (PyObject_IsInstance(object, tensor_class) != 1) return {};
   at::Tensor tensor = unpack(object);
   if (!tensor.defined()) return {};
+  const bool on_device = flags & kAnywhere ? !tensor.is_cpu() : flags & kOnDevice;
   if (on_device ? tensor.device() != call.launch->device() : !tensor.is_cpu()) return {};
   if (!is_plain(tensor) || static_cast<int64_t>(tensor.scalar_type()) != dtype ||
       tensor.sizes() != sizes || (offset >= 0 && tensor.storage_offset() != offset))

@@ -1,0 +1,44 @@
+"""Building standin.c. As a program, this prints the environment of a process that has that GPU."""
+
+import importlib.util
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from stoker._protocol import gpus
+
+SOURCE = Path(__file__).with_suffix(".c")
+# An A100 and an H100.
+GPUS = {80: gpus.Gpu(80, 108, 65536, 2048, 166912), 90: gpus.Gpu(90, 132, 65536, 2048, 232448)}
+
+
+def imported(*libraries):
+    listed = subprocess.check_output(["nm", "-Du", *libraries], text=True)
+    return set(re.findall(r"(?m) U (\w+)", listed))
+
+
+def built(folder):
+    torch = Path(importlib.util.find_spec("torch").origin).parent
+    used = imported(*torch.glob("lib/lib*_cuda.so"), *torch.glob("lib/lib*nvrtc.so"))
+    used |= imported(torch / "lib/libtorch_python.so")
+    used |= {"cuDeviceGet", "cuFuncSetAttribute"}
+    # The layout of a device's properties is that of torch's own release of CUDA.
+    includes = [torch.parent / "nvidia/cu13/include", gpus.triton_folder() / "include"]
+    kinds = {
+        "libcudart.so.standin": (r"(cuda|cublas)[A-Z]\w+|__cudaGetKernel", "-DRUNTIME"),
+        "libcuda.so.1": (r"cu(?!File)[A-Z]\w+", "-DDRIVER"),
+    }
+    for name, (pattern, flag) in kinds.items():
+        rest = (each for each in sorted(used) if re.fullmatch(pattern, each))
+        lines = [f"__attribute__((weak)) int {each}(void) {{ return 0; }}" for each in rest]
+        (others := folder / "others.c").write_text("\n".join(lines))
+        flags = [flag, "-O2", "-w", "-shared", "-fPIC", "-falign-functions=16", "-Wl,-Bsymbolic"]
+        flags += [f"-Wl,-soname,{name}", *(f"-I{each}" for each in includes)]
+        subprocess.run(["gcc", *flags, SOURCE, others, "-o", folder / name], check=True)
+    return {"LD_PRELOAD": " ".join(str(folder / name) for name in kinds)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(built(Path(sys.argv[1]))))
