@@ -1,17 +1,24 @@
-"""Building standin.c. As a program, this prints the environment of a process that has that GPU."""
+"""Run Python on the GPU of standin.c, with a server that has none: standin.py 9.0 ARGUMENTS...
+
+It takes a CUDA build of torch.
+"""
 
 import importlib.util
-import json
+import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from stoker._protocol import gpus
 
 SOURCE = Path(__file__).with_suffix(".c")
 # An A100 and an H100.
-GPUS = {80: gpus.Gpu(80, 108, 65536, 2048, 166912), 90: gpus.Gpu(90, 132, 65536, 2048, 232448)}
+GPUS = {
+    "8.0": gpus.Gpu(80, 108, 65536, 2048, 166912),
+    "9.0": gpus.Gpu(90, 132, 65536, 2048, 232448),
+}
 
 
 def imported(*libraries):
@@ -37,8 +44,25 @@ def built(folder):
         flags = [flag, "-O2", "-w", "-shared", "-fPIC", "-falign-functions=16", "-Wl,-Bsymbolic"]
         flags += [f"-Wl,-soname,{name}", *(f"-I{each}" for each in includes)]
         subprocess.run(["gcc", *flags, SOURCE, others, "-o", folder / name], check=True)
-    return {"LD_PRELOAD": " ".join(str(folder / name) for name in kinds)}
+    return " ".join(str(folder / name) for name in kinds)
+
+
+def main(capability, *arguments):
+    with tempfile.TemporaryDirectory() as place:
+        given = {name: value for name, value in os.environ.items() if name[:7] != "STOKER_"}
+        home = given["SERVER_HOME"] = f"{place}/server"
+        serve = [sys.executable, "-m", "stoker", "serve", "--port", "0", "--gpu", capability]
+        hidden = {"STOKER_HOME": home, "CUDA_VISIBLE_DEVICES": ""}
+        with subprocess.Popen(serve, env=given | hidden, stdout=subprocess.PIPE) as server:
+            try:
+                given["LD_PRELOAD"] = built(Path(place))
+                given["STANDIN_GPU"] = str(GPUS[capability])
+                given["STOKER_SERVER"] = server.stdout.readline().split()[-1].decode()
+                given["STOKER_HOME"] = f"{place}/client"
+                return subprocess.run([sys.executable, *arguments], env=given).returncode
+            finally:
+                server.terminate()
 
 
 if __name__ == "__main__":
-    print(json.dumps(built(Path(sys.argv[1]))))
+    sys.exit(main(*sys.argv[1:]))

@@ -11,7 +11,8 @@ from stoker._graph.expr import Apply, Expr
 from stoker._graph.model import Graph, Node, Ref, Tensor
 
 _CAT, _SLICE = "aten.cat.default", "aten.slice.Tensor"
-_ATTENDS = ("aten._scaled_dot_product_flash_attention_for_cpu.default", "aten.bmm.default")
+_KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+_ATTENDS = ("aten.bmm.default", *(f"aten._scaled_dot_product_{each}.default" for each in _KERNELS))
 # What lies between a cache and attention: views, and the copies that repeat a head.
 _CARRIES = frozenset(
     f"aten.{name}"

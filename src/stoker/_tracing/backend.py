@@ -81,7 +81,7 @@ class Backend:
             raise CallerOnlyError("it takes tensor subclasses")
         plans.check(module, inputs, facts)
         graph, literals = encode(module, frozenset(facts.weights))
-        if len(halves) == 1 and not frames.may_read_strides() and model.device_of(graph) == "cpu":
+        if len(halves) == 1 and not frames.may_read_strides():
             graph = caches.growing(graph)
         self.graph, specs = graph, zip(graph.inputs, paths, inputs)
         self.growing = {path: value for spec, path, value in specs if getattr(spec, "grows", False)}

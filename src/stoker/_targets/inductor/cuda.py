@@ -18,7 +18,8 @@ from stoker._torch import cuda
 
 # Never unloaded, since a launch that has returned may still be running on the GPU.
 _libraries: dict[str, ctypes.CDLL] = {}
-_models: dict[tuple[str, int], int] = {}
+# What runtime.cpp calls a Launch.
+_LAUNCH = struct.Struct("Pqq")
 
 
 class Host:
@@ -79,23 +80,23 @@ class Launcher:
         blob: bytes,
         replays: bool,
     ) -> None:
-        self.runtime, self.name, kind = runtime, digest(blob), model.device_of(graph)
+        self.runtime, name, kind = runtime, digest(blob), model.device_of(graph)
         self.device = Gpu() if kind == "cuda" else Host()
-        if self.name not in _libraries:
+        if name not in _libraries:
             with libraries.memory_file(blob) as path:
-                _libraries.setdefault(self.name, ctypes.CDLL(path))
+                _libraries.setdefault(name, ctypes.CDLL(path))
+        self.entry = ctypes.cast(_libraries[name].stoker_launch, ctypes.c_void_p).value
         anywhere = attention.state_inputs(graph)
         specs = ((at, spec) for at, spec in enumerate(graph.inputs) if at not in anywhere)
         self.first = next(at for at, s in specs if isinstance(s, Tensor) and s.device == kind)
         replays = replays and self.device.can_record and can_replay(graph, manifest)
         self.replayer = Replayer(self.device.record) if replays else None
-        self._launches: dict[int, bytes] = {}
 
     def run(self, args: list[Any], table: bytes, run_site: Any) -> Any:
         index, device = args[self.first].get_device(), self.device
         if index < 0 and device.number:
             return None
-        launch = self._launches.get(index) or self._start(index)
+        launch = _LAUNCH.pack(self.entry, device.number, index)
 
         def run() -> Any:
             return self.runtime.run(args, table, run_site, launch, device.stream(index))
@@ -106,13 +107,3 @@ class Launcher:
         if (places := self.runtime.run(args, table, run_site, launch)) is None:
             return run()
         return self.replayer(index, (table, places, device.stream(index)), run)
-
-    def _start(self, index: int) -> bytes:
-        """What runtime.cpp calls a Launch."""
-        library = _libraries[self.name]
-        if (self.name, index) not in _models:
-            library.stoker_model.restype = ctypes.c_void_p
-            _models[self.name, index] = library.stoker_model(index)
-        entry = ctypes.cast(library.stoker_launch, ctypes.c_void_p).value
-        launch = struct.pack("PPqq", entry, _models[self.name, index], self.device.number, index)
-        return self._launches.setdefault(index, launch)

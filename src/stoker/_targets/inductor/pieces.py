@@ -180,7 +180,7 @@ def _spec(value: Any, examples: symbolic.Examples) -> Input:
     if not isinstance(value, torch.Tensor) or value.is_conj() or value.is_neg():
         raise UnsupportedError("a value that is no plain tensor or size crosses a cut")
     sizes, strides = (tuple(_expr(n, examples) for n in ns) for ns in (value.shape, value.stride()))
-    return Tensor(str(value.dtype).removeprefix("torch."), sizes, strides)
+    return Tensor(str(value.dtype).removeprefix("torch."), sizes, strides, value.device.type)
 
 
 def _expr(size: Any, examples: symbolic.Examples) -> Expr:

@@ -7,7 +7,7 @@ would need the CUDA toolkit and the driver, check no input, hold the GIL and wai
 import hashlib
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch._inductor import codecache
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
@@ -26,48 +26,64 @@ _OPTIONS = {
 }
 # Each has the kernel's source in a comment.
 _LAUNCHER = re.compile(r"(?ms)^template <[^\n]*\nstatic [^\n]*void call_\w+\(.*?^\}$")
+_IMAGE = re.compile(r"(?<=loadKernel\()__(\w+)_start\b")
+_PLACE = "namespace stoker { thread_local Place place; }"
 
 
-class Code(NamedTuple):
-    text: str
-    # The cubins, by the names of the files that the text takes them from.
-    images: dict[str, bytes]
+class Library:
+    """The parts of one graph, and the cubins that their text takes from files of these names."""
 
+    def __init__(self, on_gpu: bool) -> None:
+        self.on_gpu = on_gpu
+        self.images: dict[str, bytes] = {}
 
-def generate(job: pipeline.Job, on_gpu: bool) -> Code:
-    patches = (*source.STOPPING, _on_the_callers_gpu)
-    wrapper, loops, _ = pipeline.run(job, _OPTIONS if on_gpu else {}, patches)
-    names = list(dict.fromkeys(re.findall(r"loadKernel\(__(\w+)_start\b", wrapper)))
-    launchers = _LAUNCHER.findall(wrapper)
-    if names and not launchers:
-        found(wrapper, _LAUNCHER.pattern)
-    images: dict[str, bytes] = {}
-    embedded = []
-    for name in names:
-        compiled: Any = codecache.CudaKernelParamCache.get(name)
+    def part(self, job: pipeline.Job, name: str) -> source.Part:
+        """As the function `name::run`. It loads each kernel onto a device at its first use there,
+        and has no other state, so any number of threads and streams can be inside it at once."""
+        patches = (*source.STOPPING, _on_the_callers_gpu)
+        wrapper, loops, strides = pipeline.run(job, _OPTIONS if self.on_gpu else {}, patches)
+        kernels = list(dict.fromkeys(_IMAGE.findall(wrapper)))
+        if kernels:
+            found(wrapper, _LAUNCHER.pattern)
+        lines = (
+            f"namespace {name} {{",
+            *(self._embedded(f"{name}_{kernel}", kernel) for kernel in kernels),
+            *(_IMAGE.sub(rf"{name}_\1", each) for each in _LAUNCHER.findall(wrapper)),
+            "struct Kernels {",
+            *(f"  std::atomic<CUfunction> {kernel};" for kernel in kernels),
+            "  char loaded_modules_;",
+            "} on_devices[INT8_MAX + 1];",
+            "struct Model {",
+            f"  using DeviceStreamType = {'CUstream' if self.on_gpu else 'void*'};",
+            "  static constexpr std::nullopt_t cubin_dir_ = std::nullopt;",
+            "  int32_t device_idx_ = stoker::place.device;",
+            "  Kernels& kernels = on_devices[std::max(device_idx_, 0)];",
+            "  void run_impl(AtenTensorHandle*, AtenTensorHandle*, DeviceStreamType,",
+            "                AOTIProxyExecutorHandle);",
+            "};",
+            source.assembled(wrapper, loops, "Model"),
+            "void run(AtenTensorHandle* inputs, AtenTensorHandle* outputs) {",
+            "  const auto stream = static_cast<Model::DeviceStreamType>(stoker::place.stream);",
+            "  Model().run_impl(inputs, outputs, stream, nullptr);",
+            "}\n}",
+        )
+        return source.Part("\n".join(lines), strides)
+
+    def whole(self, job: pipeline.Job) -> str:
+        """As `source.joined` gives it for several parts."""
+        entry = (source.ENTRY, "  whole::run(inputs, outputs);", "}\n")
+        return "\n".join((source.PRELUDE, self.part(job, "whole").code, *entry))
+
+    def finished(self, code: str) -> str:
+        head = [source.PRELUDE, *['#include "launching.h"'] * self.on_gpu, _PLACE]
+        tail = (source.NATIVE / "container.cpp").read_text()
+        return "\n".join((*head, code.removeprefix(source.PRELUDE), tail))
+
+    def _embedded(self, symbol: str, kernel: str) -> str:
+        compiled: Any = codecache.CudaKernelParamCache.get(kernel)
         image = Path(compiled["cubin_path"]).read_bytes()
-        images[file := f"{name}.{hashlib.sha256(image).hexdigest()[:8]}.cubin"] = image
-        embedded.append(f'STOKER_IMAGE(__{name}_start, "{file}")  // {compiled["config"]}')
-    lines = (
-        source.PRELUDE,
-        *['#include "launching.h"'] * on_gpu,
-        *embedded,
-        *launchers,
-        "struct Launched {",
-        "  int32_t device_idx_;",
-        "  static constexpr std::nullopt_t cubin_dir_ = std::nullopt;",
-        "  struct {",
-        *(f"    std::atomic<CUfunction> {name};" for name in names),
-        "    char loaded_modules_;",
-        "  } kernels;",
-        f"  using DeviceStreamType = {'CUstream' if on_gpu else 'void*'};",
-        "  void run_impl(AtenTensorHandle*, AtenTensorHandle*, DeviceStreamType, "
-        "AOTIProxyExecutorHandle);",
-        "};",
-        source.assembled(wrapper, loops, "Launched"),
-        (source.NATIVE / "container.cpp").read_text(),
-    )
-    return Code("\n".join(lines), images)
+        self.images[file := f"{hashlib.sha256(image).hexdigest()[:16]}.cubin"] = image
+        return f'STOKER_IMAGE({symbol}, "{file}")  // {compiled["config"]}'
 
 
 @patching(CppWrapperCpu, "codegen_device")

@@ -19,7 +19,7 @@ DEFINES = (
     "-DTORCH_INDUCTOR_CPP_WRAPPER -DSTANDALONE_TORCH_HEADER -DC10_USING_CUSTOM_GENERATED_MACROS"
 )
 PRELUDE = '#include "prelude.h"'
-_ENTRY = "void stoker::run_graph(AtenTensorHandle* inputs, AtenTensorHandle* outputs) {"
+ENTRY = "void stoker::run_graph(AtenTensorHandle* inputs, AtenTensorHandle* outputs) {"
 _KERNEL = re.compile(r'^extern "C"\s+void\s+(\w+)\(', re.MULTILINE)
 _MAY_THROW = re.compile(r"TORCH_CHECK|\bthrow\b|_integral\(|\bmod\(|remainder")
 _SHARED_WORK = re.compile(r"\s*#pragma omp (for|single)\b(?:.*collapse\((\d+)\))?")
@@ -40,7 +40,7 @@ def generate(job: pipeline.Job) -> str:
         (
             PRELUDE,
             _lowered(job, "stoker::Model").code,
-            _ENTRY,
+            ENTRY,
             "  Model().run_impl(inputs, outputs, nullptr, nullptr);",
             "}\n",
         )
@@ -82,7 +82,7 @@ def joined(
         for at, (name, read, filled) in enumerate(steps)
     )
     call = f"  stoker::run_steps(inputs, {inputs}, outputs, {listed(results)}, {{"
-    return "\n".join((PRELUDE, *parts, _ENTRY, call, *rows, "  });", "}\n"))
+    return "\n".join((PRELUDE, *parts, ENTRY, call, *rows, "  });", "}\n"))
 
 
 def _lowered(job: pipeline.Job, model: str) -> Part:

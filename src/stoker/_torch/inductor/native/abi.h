@@ -49,10 +49,18 @@ void conform(AtenTensorHandle tensor, Sizes sizes, Sizes strides);
 __attribute__((visibility("default")))
 void append(AtenTensorHandle start, AtenTensorHandle end, int64_t dim, AtenTensorHandle* out);
 
-// `call_site` and `conform`, for generated code that lies in another library than the runtime.
+// The runtime's functions, for generated code that lies in another library than the runtime.
 struct Runtime {
   decltype(stoker::call_site)* call_site;
   decltype(stoker::conform)* conform;
+  decltype(stoker::run_steps)* run_steps;
+};
+
+// Where such code runs.
+struct Place {
+  const Runtime* runtime;
+  void* stream;
+  int32_t device;
 };
 
 // An exception that leaves an OpenMP region aborts the process, so it is carried out in this.

@@ -1,32 +1,29 @@
-
 // Follows the generated code in a library for a GPU. runtime.cpp calls `stoker_launch`.
-namespace {
-thread_local const stoker::Runtime* runtime;
-}
 
 void stoker::call_site(int64_t site, bool own, std::initializer_list<Value> values,
                        std::initializer_list<AtenTensorHandle*> results) {
-  runtime->call_site(site, own, values, results);
+  place.runtime->call_site(site, own, values, results);
 }
 
 void stoker::conform(AtenTensorHandle tensor, Sizes sizes, Sizes strides) {
-  runtime->conform(tensor, sizes, strides);
+  place.runtime->conform(tensor, sizes, strides);
 }
 
-#pragma GCC visibility push(default)
+void stoker::run_steps(AtenTensorHandle* inputs, int64_t count, AtenTensorHandle* outputs,
+                       Sizes results, std::initializer_list<Step> steps) {
+  place.runtime->run_steps(inputs, count, outputs, results, steps);
+}
 
-// A model loads each kernel onto its own device at first use. Without weights it has no other
-// state, so any number of threads and streams can be inside it at once.
-extern "C" void* stoker_model(int32_t index) { return new Launched{index}; }
-
-extern "C" void stoker_launch(void* handle, AtenTensorHandle* inputs, AtenTensorHandle* outputs,
-                              void* stream, const stoker::Runtime* caller) {
-  auto* model = static_cast<Launched*>(handle);
-  runtime = caller;
+extern "C" __attribute__((visibility("default"))) void stoker_launch(AtenTensorHandle* inputs,
+                                                                     AtenTensorHandle* outputs,
+                                                                     stoker::Place given) {
+  // An operator that the client runs may call this graph again, on another stream.
+  struct Outer {
+    stoker::Place place;
+    ~Outer() { stoker::place = place; }
+  } outer{std::exchange(stoker::place, given)};
 #ifdef STOKER_CUDA
-  stoker::enter_context(model->device_idx_);
+  stoker::enter_context(given.device);
 #endif
-  model->run_impl(inputs, outputs, static_cast<Launched::DeviceStreamType>(stream), nullptr);
+  stoker::run_graph(inputs, outputs);
 }
-
-#pragma GCC visibility pop

@@ -30,8 +30,7 @@ PyObject* tensor_class;
 
 // A model in another library, on one device; cuda.py writes it.
 struct Launch {
-  void (*run)(void*, AtenTensorHandle*, AtenTensorHandle*, void*, const stoker::Runtime*);
-  void* model;
+  void (*run)(AtenTensorHandle*, AtenTensorHandle*, stoker::Place);
   int64_t type, index;
   c10::Device device() const { return {c10::DeviceType(type), c10::DeviceIndex(index)}; }
 };
@@ -248,9 +247,9 @@ void run_without_gil(Call& call, Tensors& inputs, const int64_t* fresh, Tensors&
   // Gives a new thread the count that torch.set_num_threads chose.
   at::internal::lazy_init_num_threads();
   if (call.launch) {
-    static const stoker::Runtime runtime{stoker::call_site, stoker::conform};
+    static const stoker::Runtime runtime{stoker::call_site, stoker::conform, stoker::run_steps};
     c10::DeviceGuard on_device(call.launch->device());
-    call.launch->run(call.launch->model, in.data(), out.data(), call.stream, &runtime);
+    call.launch->run(in.data(), out.data(), {&runtime, call.stream, int32_t(call.launch->index)});
   } else {
     stoker::run_graph(in.data(), out.data());
   }
