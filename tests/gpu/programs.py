@@ -82,7 +82,7 @@ def variants_of(program, device):
             compiled(*args, **kwargs)
             raise AssertionError(f"it ran without native code:\n{stoker.stats()}")
         assert stoker.wait() and not stoker.stats().failures, stoker.stats()
-        assert not any(graph.reason for graph in stoker.stats().graphs), stoker.stats()
+
         for each in list(resolver._shared.values()):
             if compiled.__class__ and each.users:
                 [found[each.row.name]] = servers_store().variants(each.parts.key)

@@ -49,6 +49,10 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* out, unsigned flags, int 
     WITHIN(*out = malloc(1))
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus* out)
     WITHIN(*out = cudaStreamCaptureStatusNone)
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus* out,
+                                     unsigned long long* id, cudaGraph_t* graph,
+                                     const cudaGraphNode_t** nodes, const cudaGraphEdgeData** edges,
+                                     size_t* count) WITHIN(*out = cudaStreamCaptureStatusNone)
 cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** args, size_t bytes,
                              cudaStream_t stream) WITHIN(eager_launches++)
 int __cudaLaunchKernel(void) WITHIN(eager_launches++)

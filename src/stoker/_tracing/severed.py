@@ -15,7 +15,9 @@ import mmap
 import os
 import re
 import struct
+import traceback
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,8 @@ _HEAD = 1 << 20
 # Functions start at multiples of this, so a jump of fewer bytes never reaches the next one.
 _SPACING = 16
 _NOT_PERMITTED = 800
+# Each says through its second argument whether a CUDA graph is being recorded on a stream.
+_ABOUT_RECORDING = ("cudaStreamIsCapturing", *(f"cudaStreamGetCaptureInfo{v}" for v in ("", "_v2")))
 _MESSAGE = ctypes.create_string_buffer(b"a tracer has no GPU")
 # No answer needs more than the first three arguments.
 _Function = ctypes.CFUNCTYPE(ctypes.c_size_t, *[ctypes.c_size_t] * 3)
@@ -45,7 +49,7 @@ class Severed:
         torch.cuda.current_stream()
         for index in range(self.count):
             torch.cuda.get_device_properties(index)
-        self.was_refused = False
+        self._refused: str | None = None
         self._functions: list[Any] = []
 
     def enter(self) -> None:
@@ -57,30 +61,36 @@ class Severed:
             "cudaGetDevice": lambda out, *_: _give(out, self.device),
             "cudaSetDevice": lambda index, *_: self._choose(ctypes.c_int(index).value),
             "cudaGetDeviceCount": lambda out, *_: _give(out, self.count),
-            "cudaStreamIsCapturing": lambda _, out, __: _give(out, 0),
+            **dict.fromkeys(_ABOUT_RECORDING, lambda _, out, __: _give(out, 0)),
             "cuDevicePrimaryCtxGetState": lambda _, flags, on: _give(flags, 0) or _give(on, 1),
             "cudaGetLastError": lambda *_: 0,
             "cudaGetErrorName": lambda *_: ctypes.addressof(_MESSAGE),
             "cudaGetErrorString": lambda *_: ctypes.addressof(_MESSAGE),
         }
-        jumps = {name: self._jump(answer) for name, answer in answers.items()}
-        refusal = self._jump(self._refuse)
         for start, end, path in found:
-            _redirect(path, range(int(start, 16), int(end, 16)), jumps, refusal)
+            starts = _functions_of(path, code := range(int(start, 16), int(end, 16)))
+            # The answers go last, since two names may be one function.
+            jumps = {
+                starts[name]: self._jump(answers.get(name) or partial(self._refuse, name))
+                for name in sorted(starts, key=answers.__contains__)
+            }
+            if not _write(code, jumps):
+                raise CallerOnlyError(f"a tracer cannot answer in the place of {Path(path).name}")
         for patch in fakes.WITHOUT_A_DEVICE:
             patches.for_good(patch)
 
     def check(self) -> None:
         """A trace would be of no use, since the code may have taken the failure for an answer."""
-        if self.was_refused:
-            raise CallerOnlyError("it needs the GPU itself while it is traced")
+        if self._refused:
+            raise CallerOnlyError(f"tracing it needs the GPU itself, for {self._refused}")
 
     def _choose(self, index: int) -> int:
         self.device = index
         return 0
 
-    def _refuse(self, *_: int) -> int:
-        self.was_refused = True
+    def _refuse(self, name: str, *_: int) -> int:
+        caller = traceback.extract_stack(limit=2)[0]
+        self._refused = self._refused or f"{name} in {caller.name}"
         return _NOT_PERMITTED
 
     def _jump(self, answer: Callable[[int, int, int], int]) -> bytes:
@@ -98,25 +108,24 @@ def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def _redirect(path: str, code: range, jumps: dict[str, bytes], refusal: bytes) -> None:
+def _functions_of(path: str, code: range) -> dict[str, int]:
+    """A library that has kernels registers them when it is imported, which needs no GPU."""
     try:
         library = ctypes.CDLL(path, os.RTLD_NOLOAD)
         with open(path, "rb") as file:
             names = {name.decode() for name in _FUNCTION.findall(file.read(_HEAD))}
     except OSError as error:
         raise CallerOnlyError(f"a tracer cannot read CUDA's library: {error}") from None
-    starts = {name: _address(getattr(library, name, None)) for name in names}
-    # A library that has kernels registers them when it is imported, which needs no GPU.
-    starts = {n: at for n, at in starts.items() if at in code and not n.startswith("__cudaRegister")}
+    starts = {n: _address(getattr(library, n, None)) for n in names if "__cudaRegister" not in n}
+    return {name: start for name, start in starts.items() if start in code}
 
-    def protect(rights: int) -> int:
-        return int(ctypes.CDLL(None).mprotect(*map(ctypes.c_size_t, (code[0], len(code), rights))))
 
-    if any(at % _SPACING for at in starts.values()) or protect(mmap.PROT_READ | mmap.PROT_WRITE):
-        raise CallerOnlyError(f"a tracer cannot answer in the place of {Path(path).name}")
-    # The answers go last, since two names may be one function.
-    for name in sorted(starts, key=jumps.__contains__):
-        jump = jumps.get(name, refusal)
-        ctypes.memmove(starts[name], jump, len(jump))
-    if protect(mmap.PROT_READ | mmap.PROT_EXEC):
-        raise CallerOnlyError(f"a tracer may not change its copy of {Path(path).name}")
+def _write(code: range, jumps: dict[int, bytes]) -> bool:
+    def protect(rights: int) -> bool:
+        return not ctypes.CDLL(None).mprotect(*map(ctypes.c_size_t, (code[0], len(code), rights)))
+
+    if any(start % _SPACING for start in jumps) or not protect(mmap.PROT_READ | mmap.PROT_WRITE):
+        return False
+    for start, jump in jumps.items():
+        ctypes.memmove(start, jump, len(jump))
+    return protect(mmap.PROT_READ | mmap.PROT_EXEC)
