@@ -44,13 +44,14 @@ def launches(code):
             ast.literal_eval(part(rf"'{field}': (\{{.*?\}})")[1])
             for field in ("signature", "constants")
         )
+        source = textwrap.dedent(part(r"\n( *@triton.*)''', device_str")[1])
         yield Launch(
             name,
             images[symbol][0],
             [BYTES[part(rf"(\w+) {variable}\b")[1]] for variable in given],
             32 * warps,
             shared,
-            textwrap.dedent(part(r"\n( *@triton\.jit\n.*)''', device_str")[1]),
+            re.sub(r"(?ms)^@triton_heuristics.*?^\)$", "", source),
             signature,
             constants | images[symbol][1],
         )

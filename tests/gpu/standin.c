@@ -2,6 +2,7 @@
 // Its memory is the host's. torch's own kernels do nothing, and Triton's go to `on_launch`.
 // standin.py adds every function that is not defined here, as one that succeeds.
 #include <cuda_runtime_api.h>
+#include <library_types.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -71,6 +72,16 @@ int cublasSgemm_v2(void* handle, int flip_a, int flip_b, int m, int n, int k, co
     }
   return 0;
 }
+int cublasGemmEx(void* handle, int flip_a, int flip_b, int m, int n, int k, const float* alpha,
+                 const float* a, int type, int lda, const float* b, int type_b, int ldb,
+                 const float* beta, float* c, int type_c, int ldc) {
+  if (type != CUDA_R_32F) WITHIN(eager_launches++)
+  return cublasSgemm_v2(handle, flip_a, flip_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
+}
+int cublasSgemmEx(void* handle, int flip_a, int flip_b, int m, int n, int k, const float* alpha,
+                  const float* a, int type, int lda, const float* b, int type_b, int ldb,
+                  const float* beta, float* c, int type_c, int ldc)
+    __attribute__((alias("cublasGemmEx")));
 int cublasCreate_v2(void** out) WITHIN(*out = malloc(1))
 int cublasLtCreate(void** out) WITHIN(*out = malloc(1))
 #else
