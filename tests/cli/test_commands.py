@@ -21,7 +21,7 @@ def test_doctor_passes_a_healthy_machine():
     done = cli("doctor", "--json", STOKER_SERVER="")
     names = [check["name"] for check in json.loads(done.stdout)["checks"]]
     assert done.returncode == 0
-    assert names == ["torch", "compiler", "server", "store", "platform", "sandbox"]
+    assert names == ["torch", "compiler", "server", "store", "platform", "sandbox", "gpu"]
 
 
 def test_doctor_says_how_to_fix_each_fault(home):

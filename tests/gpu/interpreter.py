@@ -11,11 +11,12 @@ from unittest import mock
 
 os.environ["TRITON_INTERPRET"] = "1"
 
-import artifacts
+
 import numpy
 import torch
 import triton.language as tl
-from programs import servers_store
+from gpu import artifacts
+from gpu.programs import servers_store
 from torch._inductor.runtime import triton_helpers
 from torch.utils._pytree import tree_map_only
 from triton.runtime import interpreter

@@ -51,7 +51,8 @@ def main(capability, *arguments):
     with tempfile.TemporaryDirectory() as place:
         given = {name: value for name, value in os.environ.items() if name[:7] != "STOKER_"}
         home = given["SERVER_HOME"] = f"{place}/server"
-        serve = [sys.executable, "-m", "stoker", "serve", "--port", "0", "--gpu", capability]
+        serve = [sys.executable, "-m", "stoker", "serve", "--port", "0"]
+        serve += [f"--gpu={each}" for each in GPUS]
         hidden = {"STOKER_HOME": home, "CUDA_VISIBLE_DEVICES": ""}
         with subprocess.Popen(serve, env=given | hidden, stdout=subprocess.PIPE) as server:
             try:

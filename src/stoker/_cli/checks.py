@@ -38,7 +38,7 @@ def run_all() -> list[Finding]:
     reason = _targets.missing(settings.target) or _targets.missing(settings.target, builds_here)
     if reason:
         found.append(Finding("target", False, *reason.split(": ", 1)))
-    if builds_here or (settings.server and found[2].ok and gpus.present()):
+    if builds_here or (settings.server and found[2].ok and versions.has_cuda() and gpus.present()):
         found.append(_gpu(settings))
     return found
 

@@ -81,8 +81,6 @@ def are_hidden() -> bool:
 @functools.cache
 def present() -> tuple[str, ...]:
     """The capabilities of this machine's GPUs."""
-    if are_hidden():
-        return ()
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     try:
         listed = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)

@@ -117,7 +117,10 @@ class Offer(msgspec.Struct, frozen=True):
             lacks["inductor"] = str(error)
         wanted = sorted({*gpus.present(), *absent})
         gpu_lack = gpus.lack(tunes=False) if wanted else None
-        rehearsed = (gpus.REHEARSAL,) * gpus.rehearsing
+        built = () if gpu_lack else tuple(wanted)
+        tunes = () if gpus.lack(tunes=True) else gpus.present()
+        if gpus.rehearsing:
+            built = tunes = (gpus.REHEARSAL,)
         return cls(
             worker_name(),
             slots,
@@ -126,10 +129,10 @@ class Offer(msgspec.Struct, frozen=True):
             key.CODEGEN,
             tuple(filter(platform.same_architecture, levels or platform.PLATFORMS)),
             lacks,
-            rehearsed or (() if gpu_lack else tuple(wanted)),
+            built,
             public_key,
             gpu_lack,
-            tunes=rehearsed or (gpus.present() if wanted and not gpus.lack(tunes=True) else ()),
+            tunes=() if gpus.are_hidden() else tunes,
         )
 
     @property
