@@ -54,6 +54,15 @@ def from_torch(function, *given):
 
 for name, same in LIBRARY.items():
     setattr(triton_helpers.libdevice, name, functools.partial(from_torch, getattr(torch, same)))
+
+
+def patch_tensors(kind, scope, stock=interpreter._patch_lang_tensor):
+    """Triton 3.6 takes a vector of one element for a number, which a newer numpy refuses."""
+    stock(kind, scope)
+    scope.set_attr(kind, "__index__", lambda tensor: int(tensor.handle.data.item()))
+
+
+interpreter._patch_lang_tensor = patch_tensors
 builder = interpreter.interpreter_builder
 # As Inductor compiles its kernels.
 builder.options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)

@@ -25,6 +25,7 @@ from stoker._protocol import messages
 from stoker._targets.inductor import libraries
 from stoker._targets.inductor.manifest import Manifest
 from stoker._targets.inductor.replay import can_replay
+from stoker._torch import versions
 
 UNCHECKED = {"verify": False}
 SYNC = {"policy": "sync", **UNCHECKED}
@@ -48,8 +49,8 @@ def manifest_of(resolver):
     [
         (programs.minilm, 6, 1),
         (programs.resnet50, (3, 4, 6, 3), 1),
-        # Further layers would add calls of the same piece, and no kernel.
-        (programs.smollm2, 9, 2),
+        # Further layers would add calls, and no kernel. From 9 on, it is built in pieces.
+        (programs.smollm2, 9 if versions.since(16) else 2, 2),
         (programs.training, 1, 2),
     ],
     ids=["minilm", "resnet50", "smollm2", "training"],
@@ -67,7 +68,7 @@ def test_a_program_is_built_for_each_capability(program, depth, graphs):
                 code, library = store.get(variant.notes["cpp"]), store.get(variant.blobs["model"])
                 assert variant.is_untuned
                 assert artifacts.assert_launchable(code.decode(), library, gpu) >= 4
-                assert (b"stoker::run_steps(inputs" in code) == (program is programs.smollm2)
+                assert (b"stoker::run_steps(inputs" in code) == (depth == 9)
                 with libraries.memory_file(library) as path:
                     assert ctypes.CDLL(path, os.RTLD_NOW).stoker_launch
 
@@ -181,7 +182,11 @@ def test_attention_is_native_both_ways_and_can_be_replayed():
     forward, backward = sorted(resolvers(), key=lambda each: each.row.name)
     assert len(attention.state_outputs(forward.variants.graph)) == 2
     assert len(attention.state_inputs(backward.variants.graph)) == 2
-    assert all(can_replay(each.variants.graph, manifest_of(each)) for each in (forward, backward))
+    assert not manifest_of(forward).sites
+    with torch.no_grad(), only_native_calls():
+        compiled(x)
+    for each in (backward, resolvers()[-1]):
+        assert can_replay(each.variants.graph, manifest_of(each))
 
 
 SERVED = """
@@ -232,7 +237,7 @@ def test_a_call_whose_tracing_needs_the_gpu_says_so():
     def read():
         return limit.item()
 
-    with pytest.warns(match="traced in this process.*needs the GPU itself, for cudaMemcpyAsync"):
+    with pytest.warns(match="traced in this process.*needs the GPU itself, for cuda\\w+ in read"):
         stoker.compile(lambda x: x.cos() + read(), options=SYNC)(torch.ones(40).cuda())
     assert stoker.stats().native_calls == 1
 

@@ -41,6 +41,7 @@ cudaError_t cudaDriverGetVersion(int* out) WITHIN(*out = CUDART_VERSION)
 cudaError_t cudaRuntimeGetVersion(int* out) WITHIN(*out = CUDART_VERSION)
 cudaError_t cudaDeviceGetStreamPriorityRange(int* low, int* high) WITHIN(*low = 0; *high = -3)
 cudaError_t cudaMalloc(void** out, size_t size) WITHIN(*out = aligned_alloc(512, size))
+cudaError_t cudaHostAlloc(void** out, size_t size, unsigned flags) WITHIN(*out = malloc(size))
 cudaError_t cudaFree(void* memory) WITHIN(free(memory))
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, enum cudaMemcpyKind kind,
                             cudaStream_t stream) WITHIN(memmove(to, from, size))

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols as symbo
 from torch.fx.experimental.symbolic_shapes import guard_or_false as holds_unless_from_data
 from torch.fx.experimental.symbolic_shapes import statically_known_true as surely
 from torch.fx.experimental.symbolic_shapes import sym_eq as all_equal
+from torch.utils._sympy.functions import Max
 from torch.utils._sympy.numbers import int_oo
 
 from stoker._torch import versions
@@ -127,6 +128,17 @@ class Shapes:
         facts = (self.simplified(guard.expr) for guard in self.env.guards)
         evaluate = self.env._maybe_evaluate_static
         return [fact for fact in facts if fact.free_symbols and evaluate(fact) is not sympy.true]
+
+    def without_idle_maxima(self, size: Any) -> Any:
+        """A stride has `max(1, n)` for a size that might be 0, even where it cannot be."""
+
+        def largest(*terms: Any) -> Any:
+            for term in terms:
+                if all(self.env._maybe_evaluate_static(term >= t) is sympy.true for t in terms):
+                    return term
+            return Max(*terms)
+
+        return sympy.sympify(size).replace(Max, largest)
 
     def bounds(self, expr: Any) -> tuple[int | None, int | None]:
         found = self.env.var_to_range.get(expr) or self.env.bound_sympy(expr)

@@ -186,7 +186,7 @@ def _spec(value: Any, examples: symbolic.Examples) -> Input:
 def _expr(size: Any, examples: symbolic.Examples) -> Expr:
     """Raises UnsupportedError for a size that depends on data."""
     found = symbols.expression(size) if isinstance(size, torch.SymInt) else size
-    return from_sympy(sympy.expand(found), examples.numbers)
+    return from_sympy(sympy.expand(examples.shapes.without_idle_maxima(found)), examples.numbers)
 
 
 def _lies(spec: Tensor, strides: Sequence[Expr | None]) -> bool:

@@ -11,10 +11,8 @@ from typing import Any
 
 from torch._inductor import codecache
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
-from torch._inductor.codegen.triton import TritonPrinter
 
-from stoker._errors import UnsupportedError
-from stoker._torch.inductor import pipeline, source
+from stoker._torch.inductor import pipeline, source, spellings
 from stoker._torch.patches import found, patching, rewritten
 
 _OPTIONS = {
@@ -42,7 +40,7 @@ class Library:
     def part(self, job: pipeline.Job, name: str) -> source.Part:
         """As the function `name::run`. It loads each kernel onto a device at its first use there,
         and has no other state, so any number of threads and streams can be inside it at once."""
-        patches = (*source.STOPPING, _on_the_callers_gpu, _without_decimals)
+        patches = (*source.STOPPING, _on_the_callers_gpu, *spellings.PATCHES)
         wrapper, loops, strides = pipeline.run(job, _OPTIONS if self.on_gpu else {}, patches)
         kernels = list(dict.fromkeys(_IMAGE.findall(wrapper)))
         if kernels:
@@ -97,13 +95,3 @@ def _on_the_callers_gpu(spell: Any) -> Any:
         return rewritten(code, r", \d+$", ", this->device_idx_") if device.type == "cuda" else code
 
     return spell_device
-
-
-@patching(TritonPrinter, "_print_RoundDecimal")
-def _without_decimals(_: Any) -> Any:
-    """`loops.rounding_once` needs a wider float than a GPU has."""
-
-    def refuse(*_: Any) -> str:
-        raise UnsupportedError("a GPU cannot round a symbolic number to decimals as Python does")
-
-    return refuse
