@@ -70,7 +70,10 @@ builder.options = dataclasses.replace(builder.options, debug=True, sanitize_over
 
 def argument(kind, address):
     number = ctypes.c_uint64 if kind[0] == "*" else NUMBERS[kind]
-    value, kind = numpy.array([number.from_address(address).value], number), tl.str_to_ty(kind, None)
+    value, kind = (
+        numpy.array([number.from_address(address).value], number),
+        tl.str_to_ty(kind, None),
+    )
     return tl.tensor(interpreter.TensorHandle(value, kind), kind)
 
 
@@ -78,7 +81,9 @@ def launch_of(image):
     image = ctypes.string_at(image, artifacts.size_of(ctypes.string_at(image, artifacts.HEADER)))
     store = servers_store()
     variants = (v for each in resolver._shared.values() for v in store.variants(each.parts.key))
-    found = (each for v in variants for each in artifacts.launches(store.get(v.notes["cpp"]).decode()))
+    found = (
+        each for v in variants for each in artifacts.launches(store.get(v.notes["cpp"]).decode())
+    )
     return next(each for each in found if each.file == artifacts.file_of(image))
 
 

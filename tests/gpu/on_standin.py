@@ -133,6 +133,8 @@ def test_a_negative_index_trips_the_kernels_assertion():
 
     good = [torch.randn(3, 4), *(torch.tensor([0, 2, 1]) for _ in "abcd"), torch.tensor([3, -2, 0])]
     assert_same(indexed, good)
+    [variant] = (store := programs.servers_store()).variants(resolvers()[0].parts.key)
+    assert b"__assertfail" in store.get(variant.blobs["model"])
     for place in range(1, len(good)):
         bad = copy.deepcopy(good)
         bad[place][-1] = -1
@@ -167,7 +169,7 @@ def test_a_call_runs_on_the_callers_stream_also_from_a_new_thread():
 
 
 def test_attention_is_native_both_ways_and_can_be_replayed():
-    """torch's own operators run here but for their kernels, so the seeds lie where they really do."""
+    """torch's operators run here but for their kernels, so the seeds lie where they really do."""
 
     def attend(x):
         return F.scaled_dot_product_attention(x, x * 2, x + 1)

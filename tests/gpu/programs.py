@@ -97,4 +97,6 @@ if __name__ == "__main__":
         on_gpu, on_cpu = (variants_of(program(device)) for device in ("cuda", "cpu"))
         for name, variant in on_gpu.items():
             ours, theirs = variant.seconds, on_cpu[name].seconds
-            print(f"{name}: {ours:.1f} s, for a CPU {theirs:.1f} s, {ours / theirs:.2f}x", flush=True)
+            print(
+                f"{name}: {ours:.1f} s, for a CPU {theirs:.1f} s, {ours / theirs:.2f}x", flush=True
+            )

@@ -20,7 +20,16 @@ def test_with_a_cuda_build_of_torch(torch, capability):
     setup = [ROOT / "scripts/setup-torch", "{}.{}".format(*torch)]
     python = Path(subprocess.check_output(setup, text=True).splitlines()[-1]) / "bin/python"
     # With a handler for its log, torch spells out all that it traces.
-    tests = ["-m", "pytest", "--noconftest", "-p", "no:cacheprovider", "-p", "no:logging", HERE / "on_standin.py"]
+    tests = [
+        "-m",
+        "pytest",
+        "--noconftest",
+        "-p",
+        "no:cacheprovider",
+        "-p",
+        "no:logging",
+        HERE / "on_standin.py",
+    ]
     command = [python, HERE / "standin.py", capability, *tests]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-4000:]

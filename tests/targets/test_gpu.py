@@ -79,9 +79,12 @@ def test_a_cuda_graph_is_keyed_by_its_device_and_needs_a_worker_for_it(server):
         assert post(server.http, for_gpu(wrong)).status_code == 400
 
 
-@given(st.builds(gpus.Gpu, *[st.integers(1, 10**8 - 1)] * 5), st.integers(0, 70), st.text(max_size=2))
+@given(
+    st.builds(gpus.Gpu, *[st.integers(1, 10**8 - 1)] * 5), st.integers(0, 70), st.text(max_size=2)
+)
 def test_a_device_has_one_text(gpu, place, change):
-    assert gpus.Gpu.parse(text := str(gpu)) == gpu
+    text = str(gpu)
+    assert gpus.Gpu.parse(text) == gpu
     changed = text[:place] + change + text[place + 1 :]
     with contextlib.suppress(FormatError):
         assert str(gpus.Gpu.parse(changed)) == changed
@@ -89,7 +92,9 @@ def test_a_device_has_one_text(gpu, place, change):
 
 @given(
     st.lists(st.tuples(st.integers(7, 19), st.integers(0, 9)), min_size=1, max_size=3),
-    st.sampled_from(["{}.{}", "{}{}", "sm_{}{}", "SM{}{}", "sm_{}{}a", "compute_{}{}", "{}.{}+PTX"]),
+    st.sampled_from(
+        ["{}.{}", "{}{}", "sm_{}{}", "SM{}{}", "sm_{}{}a", "compute_{}{}", "{}.{}+PTX"]
+    ),
     st.sampled_from([",", ", ", ";", " "]),
 )
 def test_capabilities_as_people_type_them(numbers, form, between):
@@ -107,7 +112,8 @@ def test_anything_else_is_refused_with_an_example(typed):
 
 def test_the_flag_is_refused_where_it_cannot_work(tmp_path):
     def refusal(*words):
-        assert (done := cli(*words, COLUMNS=300)).returncode == 2
+        done = cli(*words, COLUMNS=300)
+        assert done.returncode == 2
         return done.stderr
 
     assert "such as 9.0" in refusal("serve", "--port=0", "--gpu", "A100")
@@ -115,7 +121,9 @@ def test_the_flag_is_refused_where_it_cannot_work(tmp_path):
     assert "give --gpu to `stoker worker`" in refusal("serve", "--port=0", *cluster, "--gpu=9.0")
     if not versions.has_cuda():
         assert "--gpu needs a CUDA build of torch" in refusal("worker", *cluster, "--gpu=9.0")
-        assert "`--gpu` would need a CUDA build" in cli("doctor", STOKER_SERVER="", COLUMNS=300).stdout
+        assert (
+            "`--gpu` would need a CUDA build" in cli("doctor", STOKER_SERVER="", COLUMNS=300).stdout
+        )
 
 
 def test_a_worker_with_a_gpu_says_what_else_it_lacks(tmp_path, monkeypatch):
@@ -130,7 +138,9 @@ def test_a_worker_with_a_gpu_says_what_else_it_lacks(tmp_path, monkeypatch):
     assert offer.gpus == () and lack in offer.objection(request.parts, request.platform)
     (tmp_path / "ptxas").touch()
     offer = Offer.here(1, None, absent=["sm_80"])
-    assert (offer.gpus, offer.tunes) == ((("sm_80", "sm_90"), ("sm_90",)) if versions.has_cuda() else ((), ()))
+    assert (offer.gpus, offer.tunes) == (
+        (("sm_80", "sm_90"), ("sm_90",)) if versions.has_cuda() else ((), ())
+    )
 
 
 def test_a_job_goes_to_a_worker_with_the_gpu_for_as_long_as_there_is_one():
@@ -152,7 +162,9 @@ def attention_graph(dropout, *outputs):
 
 
 def test_attention_is_random_only_with_dropout():
-    calls = (attention_graph(dropout, 0).body.nodes[0] for dropout in ((), (0.0,), (0.1,), (Ref(0),)))
+    calls = (
+        attention_graph(dropout, 0).body.nodes[0] for dropout in ((), (0.0,), (0.1,), (Ref(0),))
+    )
     assert [*map(names.draws, calls)] == [False, False, True, True]
 
 

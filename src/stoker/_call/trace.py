@@ -112,7 +112,9 @@ class Trace:
         half, gradients = self.record.backward, self._graph.gradients
         if half and gradients and half.symbols is not None:
             runner.give_way()
-            (backward := gradients.dispatcher(gradients.plan.likely)).bind(index=self.record.forward.gpu)
+            (backward := gradients.dispatcher(gradients.plan.likely)).bind(
+                index=self.record.forward.gpu
+            )
             backward.resolver.find(half.symbols, wait=False)
         runner.start()
 

@@ -56,7 +56,9 @@ def _gpu(settings: Settings) -> Finding:
         except StokerError as error:
             return Finding("gpu", False, str(error))
         if flags := " ".join(f"--gpu {gpus.dotted(gpu)}" for gpu in own if gpu not in served):
-            return Finding("gpu", False, f"the server does not build for {listed}", f"give it {flags}")
+            return Finding(
+                "gpu", False, f"the server does not build for {listed}", f"give it {flags}"
+            )
     elif lack:
         return Finding("gpu", False, listed, f"it needs {lack}")
     elif lack := gpus.lack(tunes=True):

@@ -138,7 +138,9 @@ def worker(
     service.work(
         shared,
         builder,
-        lambda offer: typer.echo(f"stoker is building for {', '.join(offer.platforms + offer.gpus)}"),
+        lambda offer: typer.echo(
+            f"stoker is building for {', '.join(offer.platforms + offer.gpus)}"
+        ),
     )
 
 

@@ -10,7 +10,12 @@ import torch
 from stoker._errors import UnsupportedError
 from stoker._graph import ops
 from stoker._graph.model import Arg, Complex, Enum, Node, Op, Ref
-from stoker._torch.operators import HigherOrderOperator, OpOverload, arguments, register_higher_order
+from stoker._torch.operators import (
+    HigherOrderOperator,
+    OpOverload,
+    arguments,
+    register_higher_order,
+)
 
 
 def resolve(name: str) -> Callable[..., Any]:

@@ -12,7 +12,14 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from stoker._errors import BuildError, CorruptError, FormatError, StokerError, TooLargeError, UnreachableError
+from stoker._errors import (
+    BuildError,
+    CorruptError,
+    FormatError,
+    StokerError,
+    TooLargeError,
+    UnreachableError,
+)
 from stoker._protocol import key, messages, platform, signing
 from stoker._protocol.messages import BuildRequest, BuildStatus, Variant
 from stoker._server import blobs, metrics, openapi, page

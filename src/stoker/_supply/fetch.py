@@ -35,7 +35,8 @@ class Fetch:
         if (variant := self._look_up()) and not variant.is_untuned:
             return self._read(variant)
         if gpus.capability_of(self.request.parts.gpu) in self.client.health().tunes:
-            self.client.submit(messages.encode_request(self.request))
+            self.client.submit(body := messages.encode_request(self.request))
+            count("bytes_sent", len(body))
         return None
 
     def _look_up(self) -> Variant | None:

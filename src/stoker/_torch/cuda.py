@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ def current_stream(index: int) -> int:
 
 def facts(index: int | None) -> tuple[int, int, int, int, int]:
     """Those of a `gpus.Gpu`."""
-    found = torch.cuda.get_device_properties(index)
+    found: Any = torch.cuda.get_device_properties(index)
     return (
         found.major * 10 + found.minor,
         found.multi_processor_count,

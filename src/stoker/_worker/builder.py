@@ -147,7 +147,9 @@ class Builder:
                     raise
                 pause = min(2 * pause, 8)
 
-    def _publish(self, request: BuildRequest, built: Built, seconds: float, log: bytes, is_untuned: bool) -> Variant:
+    def _publish(
+        self, request: BuildRequest, built: Built, seconds: float, log: bytes, is_untuned: bool
+    ) -> Variant:
         notes = {**built.notes, "graph": request.graph, "log": log}
         variant = Variant(
             request.parts,

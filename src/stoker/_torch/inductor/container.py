@@ -1,7 +1,7 @@
 """A graph for a GPU, as C++ that holds the images of its kernels and launches them.
 
-Of AOTInductor's wrapper, only the calls are kept. Its model class, its runner and its way to compile
-would need the CUDA toolkit and the driver, check no input, hold the GIL and wait between calls.
+Of AOTInductor's wrapper, only the calls are kept. Its model class, its runner and its build would
+need the CUDA toolkit and the driver, check no input, hold the GIL and wait between calls.
 """
 
 import hashlib

@@ -31,7 +31,7 @@ def _size_along(call: Call) -> Any:
 
 
 def _from_zero(index: torch.Tensor, size: Any) -> torch.Tensor:
-    """Triton's check comes after a negative index has wrapped around, so it gets one past the end."""
+    """Triton checks a negative index after wrapping it around, so it is given one past the end."""
     require(_within(index, 0, size))
     return index if index.is_cpu else index.long().masked_fill(index < 0, size)
 
