@@ -224,6 +224,19 @@ def test_no_call_waits_for_tracing_and_the_trace_serves_other_processes(tmp_path
     assert list(Path(given["STOKER_HOME"]).glob("traces/*/*.shared"))
 
 
+def test_a_constant_is_moved_to_the_gpu_once():
+    def shifted(x):
+        half = torch.tensor(0.5, device=x.device, dtype=torch.half)
+        return x * torch.tensor([1.0, 2, 3, 4], device=x.device) + half + x.new_tensor([2, 2, 2, 1])
+
+    compiled, x = stoker.compile(shifted, options=SYNC), torch.randn(4)
+    with interpreting(), only_native_calls():
+        results = [to_host(compiled(to_gpu(x))) for _ in range(2)]
+    torch.testing.assert_close(results, [shifted(x)] * 2)
+    assert not any(graph.reason for graph in stoker.stats().graphs)
+    assert can_replay(resolvers()[0].variants.graph, manifest_of(resolvers()[0]))
+
+
 def test_a_trace_holds_only_with_the_settings_that_chose_its_kernels():
     compiled, x = stoker.compile(lambda x: x.cos() + 1, options=SYNC), torch.ones(40).cuda()
     compiled(x), compiled(x)

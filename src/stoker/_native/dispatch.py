@@ -47,6 +47,9 @@ class Dispatcher:
         # On the instance, because Dynamo's wrappers copy only that.
         self._boxed_call = True
         self.uncompiled = uncompiled
+        specs = graph.inputs[len(graph.inputs) - len(constants) :]
+        # Those that the first call moves to its GPU.
+        self._astray = [at for at, s in enumerate(specs) if getattr(s, "device", "") == "cuda"]
         self.read_symbols = symbol_reader(graph)
         # Found at the first call, which says what GPU it is for.
         self.variants: Variants | None = None
@@ -67,12 +70,12 @@ class Dispatcher:
         """For inputs that native code cannot take."""
         self.variants or self.bind(args)
         self.resolver.row.count_eager()
-        return self.uncompiled([*args, *self.constants])
+        return self.uncompiled([*args, *self._constants_for(args)])
 
     def native(self, args: list[Any]) -> Sequence[Any] | None:
         """The results, or None, with nothing run, if there is no native code for this call yet."""
         if self.constants:
-            args += self.constants
+            args += self._constants_for(args)
         variants = self.variants or self.bind(args)
         symbols = self.read_symbols(args)
         run = variants.table.routes.get(symbols)
@@ -102,6 +105,15 @@ class Dispatcher:
             indices = (a.device.index for a in args if torch.is_tensor(a) and a.is_cuda)
             gpu = str(gpus.Gpu(*cuda.facts(next(indices, index))))
         return self._use(resolver_for(self.label, self.graph, self.settings, gpu))
+
+    def _constants_for(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        if astray := self._astray:
+            gpu = next((a.device for a in args if torch.is_tensor(a) and a.is_cuda), "cuda")
+            given = enumerate(self.constants)
+            with torch.inference_mode(False):
+                self.constants = [each.to(gpu) if at in astray else each for at, each in given]
+            self._astray = []
+        return self.constants
 
     def _use(self, resolver: Resolver) -> Variants:
         while resolver.successor:

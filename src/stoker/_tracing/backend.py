@@ -10,7 +10,7 @@ from torch import fx
 from stoker._capture import plans
 from stoker._errors import CallerOnlyError
 from stoker._fx.encode import addresses_storage, encode
-from stoker._graph import caches, codec, model, ops
+from stoker._graph import caches, codec, constants, model, ops
 from stoker._graph.model import Graph
 from stoker._native import overlap
 from stoker._native.dispatch import symbol_reader
@@ -81,6 +81,7 @@ class Backend:
             raise CallerOnlyError("it takes tensor subclasses")
         plans.check(module, inputs, facts)
         graph, literals = encode(module, frozenset(facts.weights))
+        graph = constants.on_gpu(graph)
         if len(halves) == 1 and not frames.may_read_strides():
             graph = caches.growing(graph)
         self.graph, specs = graph, zip(graph.inputs, paths, inputs)
@@ -114,4 +115,9 @@ def _backward(
     plan = plans.of_gradients(module, forward, backward, facts)
     given = plans.values(backward)
     sizes = None if symbols.symbols_from_data(given) else symbol_reader(graph)(given)
-    return Backward(codec.pack(graph), literals, sizes and tuple(map(symbols.hint, sizes)), plan)
+    return Backward(
+        codec.pack(constants.on_gpu(graph)),
+        literals,
+        sizes and tuple(map(symbols.hint, sizes)),
+        plan,
+    )
