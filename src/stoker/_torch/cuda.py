@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,6 +13,18 @@ _DRIVERS = ("/dev/nvidiactl", "/dev/dxg")
 def current_stream(index: int) -> int:
     """As the driver's handle. A `Stream` object would take microseconds to make."""
     return torch._C._cuda_getCurrentRawStream(index)
+
+
+def facts(index: int | None) -> tuple[int, int, int, int, int]:
+    """Those of a `gpus.Gpu`."""
+    found: Any = torch.cuda.get_device_properties(index)
+    return (
+        found.major * 10 + found.minor,
+        found.multi_processor_count,
+        found.regs_per_multiprocessor,
+        found.max_threads_per_multi_processor,
+        found.shared_memory_per_block_optin,
+    )
 
 
 def may_see_gpus() -> bool:

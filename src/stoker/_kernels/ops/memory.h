@@ -13,7 +13,7 @@ inline AOTITorchError empty_strided(int64_t rank, const int64_t* sizes, const in
   if (const AOTITorchError error = aoti_torch_empty_strided(rank, sizes, strides, dtype, device, index, out)) return error;
   int64_t bytes = 0;
   aoti_torch_get_storage_size(*out, &bytes);
-  if (void* data; bytes >= kLarge && !aoti_torch_get_data_ptr(*out, &data)) {
+  if (void* data; bytes >= kLarge && device == aoti_torch_device_type_cpu() && !aoti_torch_get_data_ptr(*out, &data)) {
     const uintptr_t first = (uintptr_t(data) + kPage - 1) / kPage * kPage;
     madvise((void*)first, (uintptr_t(data) + bytes - first) / kPage * kPage, MADV_HUGEPAGE);
   }

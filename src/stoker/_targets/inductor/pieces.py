@@ -180,13 +180,13 @@ def _spec(value: Any, examples: symbolic.Examples) -> Input:
     if not isinstance(value, torch.Tensor) or value.is_conj() or value.is_neg():
         raise UnsupportedError("a value that is no plain tensor or size crosses a cut")
     sizes, strides = (tuple(_expr(n, examples) for n in ns) for ns in (value.shape, value.stride()))
-    return Tensor(str(value.dtype).removeprefix("torch."), sizes, strides)
+    return Tensor(str(value.dtype).removeprefix("torch."), sizes, strides, value.device.type)
 
 
 def _expr(size: Any, examples: symbolic.Examples) -> Expr:
     """Raises UnsupportedError for a size that depends on data."""
     found = symbols.expression(size) if isinstance(size, torch.SymInt) else size
-    return from_sympy(sympy.expand(found), examples.numbers)
+    return from_sympy(sympy.expand(examples.shapes.without_idle_maxima(found)), examples.numbers)
 
 
 def _lies(spec: Tensor, strides: Sequence[Expr | None]) -> bool:

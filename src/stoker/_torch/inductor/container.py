@@ -1,67 +1,89 @@
-"""A graph for a GPU, as a library that AOTInductor compiles and links by itself.
+"""A graph for a GPU, as C++ that holds the images of its kernels and launches them.
 
-It holds the kernels' images and the code that launches them. stoker's runtime calls the model in it
-directly, since AOTInductor's own runner checks no input, holds the GIL and waits between calls.
+Of AOTInductor's wrapper, only the calls are kept. Its model class, its runner and its build would
+need the CUDA toolkit and the driver, check no input, hold the GIL and wait between calls.
 """
 
+import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
-import sympy
-from torch._inductor import codecache, compile_fx
+from torch._inductor import codecache
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
-from torch._inductor.virtualized import V
 
-from stoker._torch.inductor import pipeline, source
-from stoker._torch.patches import patching, replaced, rewritten
+from stoker._torch.inductor import pipeline, source, spellings
+from stoker._torch.patches import found, patching, rewritten
 
-
-def library(job: pipeline.Job, on_gpu: bool) -> bytes:
-    with V.set_aot_compilation(True):
-        # These have Triton's kernels tuned and compiled at build time. Asking looks for a GPU.
-        options = compile_fx.get_cpp_wrapper_config() if on_gpu else {}
-    options |= {
-        "cpp.march": job.platform,
-        "aot_inductor.embed_kernel_binary": True,
-        "aot_inductor.enable_line_tables": False,
-        # Each job has a cache of its own, so such a header would be used once.
-        "aot_inductor.precompile_headers": False,
-    }
-    patches = (_with_our_entry, _without_input_checks, _taking_ints, _on_the_callers_gpu)
-    return Path(pipeline.run(job, options, patches).filename).read_bytes()
+_OPTIONS = {
+    # Without this, the whole graph is run on real tensors to compile its kernels.
+    "triton.autotune_at_compile_time": True,
+    "triton.autotune_cublasLt": False,
+    "triton.store_cubin": True,
+    "aot_inductor.embed_kernel_binary": True,
+    # That launcher wants a GPU, and generated code has no use for it.
+    "use_static_cuda_launcher": False,
+}
+# Each has the kernel's source in a comment.
+_LAUNCHER = re.compile(r"(?ms)^template <[^\n]*\nstatic [^\n]*void call_\w+\(.*?^\}$")
+_IMAGE = re.compile(r"(?<=loadKernel\()__(\w+)_start\b")
+_PLACE = "namespace stoker { thread_local Place place; }"
 
 
-@patching(codecache.AotCodeCompiler, "compile")
-def _with_our_entry(compile_all: Any) -> Any:
-    def compile_ours(graph: Any, wrapper: str, kernels: str, proxied: Any, **more: Any) -> Any:
-        pipeline.check_self_contained(graph, proxied)
-        abi = (source.NATIVE / "abi.h").read_text().replace("#pragma once\n", "")
-        entry = (source.NATIVE / "container.cpp").read_text()
-        kernels = source.carry_errors_out_of_openmp(source.drop_shared_division_flag(kernels))
-        return compile_all(graph, abi + wrapper + entry, abi + kernels, proxied, **more)
+class Library:
+    """The parts of one graph, and the cubins that their text takes from files of these names."""
 
-    return compile_ours
+    def __init__(self, on_gpu: bool) -> None:
+        self.on_gpu = on_gpu
+        self.images: dict[str, bytes] = {}
 
+    def part(self, job: pipeline.Job, name: str) -> source.Part:
+        """As the function `name::run`. It loads each kernel onto a device at its first use there,
+        and has no other state, so any number of threads and streams can be inside it at once."""
+        patches = (*source.STOPPING, _on_the_callers_gpu, *spellings.PATCHES)
+        wrapper, loops, strides = pipeline.run(job, _OPTIONS if self.on_gpu else {}, patches)
+        kernels = list(dict.fromkeys(_IMAGE.findall(wrapper)))
+        if kernels:
+            found(wrapper, _LAUNCHER.pattern)
+        lines = (
+            f"namespace {name} {{",
+            *(self._embedded(f"{name}_{kernel}", kernel) for kernel in kernels),
+            *(_IMAGE.sub(rf"{name}_\1", each) for each in _LAUNCHER.findall(wrapper)),
+            "struct Kernels {",
+            *(f"  std::atomic<CUfunction> {kernel};" for kernel in kernels),
+            "  char loaded_modules_;",
+            "} on_devices[INT8_MAX + 1];",
+            "struct Model {",
+            f"  using DeviceStreamType = {'CUstream' if self.on_gpu else 'void*'};",
+            "  static constexpr std::nullopt_t cubin_dir_ = std::nullopt;",
+            "  int32_t device_idx_ = stoker::place.device;",
+            "  Kernels& kernels = on_devices[std::max(device_idx_, 0)];",
+            "  void run_impl(AtenTensorHandle*, AtenTensorHandle*, DeviceStreamType,",
+            "                AOTIProxyExecutorHandle);",
+            "};",
+            source.assembled(wrapper, loops, "Model"),
+            "void run(AtenTensorHandle* inputs, AtenTensorHandle* outputs) {",
+            "  const auto stream = static_cast<Model::DeviceStreamType>(stoker::place.stream);",
+            "  Model().run_impl(inputs, outputs, stream, nullptr);",
+            "}\n}",
+        )
+        return source.Part("\n".join(lines), strides)
 
-@patching(CppWrapperCpu, "generate_input_output_runtime_checks")
-def _without_input_checks(_: Any) -> Any:
-    """They cannot be generated for int inputs, and the runtime has its own."""
-    return lambda wrapper: wrapper.prefix.splice(
-        "static void __check_inputs_outputs(AtenTensorHandle*, AtenTensorHandle*) {}"
-    )
+    def whole(self, job: pipeline.Job) -> str:
+        """As `source.joined` gives it for several parts."""
+        entry = (source.ENTRY, "  whole::run(inputs, outputs);", "}\n")
+        return "\n".join((source.PRELUDE, self.part(job, "whole").code, *entry))
 
+    def finished(self, code: str) -> str:
+        head = [source.PRELUDE, *['#include "launching.h"'] * self.on_gpu, _PLACE]
+        tail = (source.NATIVE / "container.cpp").read_text()
+        return "\n".join((*head, code.removeprefix(source.PRELUDE), tail))
 
-@patching(CppWrapperCpu, "codegen_model_constructor")
-def _taking_ints(constructor: Any) -> Any:
-    """It lists the inputs' names, and refuses an int among them, which the rest can take."""
-
-    def construct(wrapper: Any) -> None:
-        given = V.graph.graph_inputs.items()
-        inputs = {name: None if isinstance(v, sympy.Expr) else v for name, v in given}
-        with replaced(V.graph, "graph_inputs", inputs):
-            constructor(wrapper)
-
-    return construct
+    def _embedded(self, symbol: str, kernel: str) -> str:
+        compiled: Any = codecache.CudaKernelParamCache.get(kernel)
+        image = Path(compiled["cubin_path"]).read_bytes()
+        self.images[file := f"{hashlib.sha256(image).hexdigest()[:16]}.cubin"] = image
+        return f'STOKER_IMAGE({symbol}, "{file}")  // {compiled["config"]}'
 
 
 @patching(CppWrapperCpu, "codegen_device")

@@ -22,7 +22,7 @@ namespace {
 constexpr int kFastCall = 0x80;
 // The kinds of input in a table; load.py writes it.
 enum Kind : int64_t { kUnused, kTensor, kInt, kFloat, kBool, kFreeInt };
-enum Flag : int64_t { kWritten = 1, kOnDevice = 2, kGrows = 4 };
+enum Flag : int64_t { kWritten = 1, kOnDevice = 2, kGrows = 4, kAnywhere = 8 };
 // What Triton's kernels assume of every address.
 constexpr uintptr_t kAlignment = 16;
 
@@ -30,8 +30,7 @@ PyObject* tensor_class;
 
 // A model in another library, on one device; cuda.py writes it.
 struct Launch {
-  void (*run)(void*, AtenTensorHandle*, AtenTensorHandle*, void*, const stoker::Runtime*);
-  void* model;
+  void (*run)(AtenTensorHandle*, AtenTensorHandle*, stoker::Place);
   int64_t type, index;
   c10::Device device() const { return {c10::DeviceType(type), c10::DeviceIndex(index)}; }
 };
@@ -114,12 +113,14 @@ at::Tensor aligned(const at::Tensor& tensor, Call& call, bool written, bool addr
 // Row: dtype, flags, storage offset or -1, rank, sizes, strides.
 at::Tensor checked_tensor(PyObject* object, const int64_t*& row, Call& call) {
   const int64_t dtype = row[0], offset = row[2], rank = row[3];
-  const bool written = row[1] & kWritten, on_device = row[1] & kOnDevice, grows = row[1] & kGrows;
+  const int64_t flags = row[1];
+  const bool written = flags & kWritten, grows = flags & kGrows;
   at::IntArrayRef sizes(row + 4, rank), strides(row + 4 + rank, rank);
   row += 4 + 2 * rank;
   if (PyObject_IsInstance(object, tensor_class) != 1) return {};
   at::Tensor tensor = unpack(object);
   if (!tensor.defined()) return {};
+  const bool on_device = flags & kAnywhere ? !tensor.is_cpu() : flags & kOnDevice;
   if (on_device ? tensor.device() != call.launch->device() : !tensor.is_cpu()) return {};
   if (!is_plain(tensor) || static_cast<int64_t>(tensor.scalar_type()) != dtype ||
       tensor.sizes() != sizes || (offset >= 0 && tensor.storage_offset() != offset))
@@ -246,9 +247,9 @@ void run_without_gil(Call& call, Tensors& inputs, const int64_t* fresh, Tensors&
   // Gives a new thread the count that torch.set_num_threads chose.
   at::internal::lazy_init_num_threads();
   if (call.launch) {
-    static const stoker::Runtime runtime{stoker::call_site, stoker::conform};
+    static const stoker::Runtime runtime{stoker::call_site, stoker::conform, stoker::run_steps};
     c10::DeviceGuard on_device(call.launch->device());
-    call.launch->run(call.launch->model, in.data(), out.data(), call.stream, &runtime);
+    call.launch->run(in.data(), out.data(), {&runtime, call.stream, int32_t(call.launch->index)});
   } else {
     stoker::run_graph(in.data(), out.data());
   }
