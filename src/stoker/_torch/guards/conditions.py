@@ -277,6 +277,7 @@ NAMESPACE: dict[str, Any] = {
     "MARKS": MARKS,
     "marks_fit": marks_fit,
     "exactly": exactly,
+    "INTS": frozenset([int]),
     "dict_order": dict_order,
     "class_member": class_member,
     "dispatch_keys": dispatch_keys,

@@ -313,6 +313,11 @@ class Writer:
                 return f"type({variable}) is {type(first).__name__} and {variable} == {first!r}"
             case "equals_match" if type(first) is float and first:
                 return f"type({variable}) is float and {variable} == {self.constant(first)}"
+            case "equals_match" if type(first) in (tuple, list) and {*map(type, first)} == {int}:
+                # A convolution has four of these.
+                is_whole = f"INTS.issuperset(map(type, {variable}))"
+                is_alike = f"type({variable}) is {type(first).__name__} and {is_whole}"
+                return f"{is_alike} and {variable} == {self.constant(first)}"
             case "equals_match":
                 return f"exactly({variable}, {self.constant(first)})"
             case "dict_contains" if type(example) is dict:
