@@ -1,8 +1,8 @@
 """The state of the generator, which a GPU's attention hands from its forward to its backward.
 
-Without dropout it is memory that nobody wrote. Fake tensors put it on the GPU, and the kernels on
-the CPU unless a CUDA graph is being recorded. It must stay where it is, since the backward reads it
-through a pointer of that kind.
+Without dropout it is memory that nobody wrote. Fake tensors put it on the GPU, and the kernels of
+some versions on the CPU. It must stay where it is, since the backward reads it through a pointer of
+that kind.
 """
 
 from stoker._fx import names
