@@ -57,6 +57,8 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCapture
                                      size_t* count) WITHIN(*out = cudaStreamCaptureStatusNone)
 cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** args, size_t bytes,
                              cudaStream_t stream) WITHIN(eager_launches++)
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes* out, const void* kernel)
+    WITHIN(out->binaryVersion = capability)
 int __cudaLaunchKernel(void) WITHIN(eager_launches++)
 const char* cudaGetErrorString(cudaError_t error) { return "the stand-in failed"; }
 
