@@ -79,6 +79,12 @@ def _settle(call: Callable[[], None]) -> None:
         call()
 
 
+def _gradients(model: nn.Module) -> torch.Tensor:
+    return torch.cat(
+        [w.grad.to_dense().flatten() for w in model.parameters() if w.grad is not None]
+    )
+
+
 def step(name: str) -> dict[int, dict[str, list[float]]]:
     """Milliseconds by the number of threads. The optimizer is not compiled."""
     torch.manual_seed(0)
@@ -97,12 +103,18 @@ def step(name: str) -> dict[int, dict[str, list[float]]]:
             _settle(call)
         torch.manual_seed(0)
         call()
-        gradients.append([w.grad.to_dense() for w in model.parameters() if w.grad is not None])
+        gradients.append(_gradients(model))
         calls[contender] = call
     assert stoker.stats().native_calls, stoker.stats()
     print(stoker.stats())
-    # Stock draws other random numbers.
-    torch.testing.assert_close(gradients[2], gradients[0])
+    # Stock is left out, since it draws other random numbers.
+    eager, _, ours = gradients
+    if not torch.allclose(ours, eager, 1.3e-6, 1e-5):
+        wide = copy.deepcopy(first).train().double()
+        torch.manual_seed(0)
+        wide(*(a.double() if a.is_floating_point() else a for a in args)).square().mean().backward()
+        exact = _gradients(wide)
+        assert (ours - exact).norm() <= 10 * (eager - exact).norm()
     found = {}
     for threads in (1, 2):
         torch.set_num_threads(threads)

@@ -35,7 +35,7 @@ class NativeError(StokerError):
 
     @property
     def lacked_memory(self) -> bool:
-        return bool(re.search("bad_alloc|allocate memory|out of memory|_empty_strided", str(self)))
+        return bool(re.search("bad_alloc|allocate memory|out of memory|empty_strided", str(self)))
 
 
 @dataclass(frozen=True)
