@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import subprocess
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -77,6 +78,9 @@ def multiply(request, emulated):
         assert (out[m] == 0.5).all()
         return out[:m]
 
+    has_vnni = "avx512_vnni" in Path("/proc/cpuinfo").read_text()
+    # AVX-512 without VNNI multiplies bytes however many rows there are.
+    run.halves_bytes = panel == 32 and not (has_vnni if name == "this host" else "VNNI" in name)
     with patch.dict(os.environ, {"EMULATE_VNNI_AND_BF16": "1"} if "VNNI" in name else {}):
         yield run
 
@@ -111,7 +115,7 @@ def whole_multiples(rows, depth):
 @example(50, 130, 64, Layout.PACKED)
 def test_what_a_format_holds_exactly_is_multiplied_exactly(multiply, m, n, depth, kind):
     x, weight = whole_multiples(m, depth), whole_multiples(n, depth)
-    if kind == "int8" and m > 3:
+    if kind == "int8" and m > 3 and (m <= 32 or multiply.halves_bytes):
         # Without VNNI, bytes then hold x only if its neighbours' sums are no larger than itself.
         x[:, 1::2] = -x[:, 1::2].copysign(x[:, : depth - 1 : 2])
     actual = (
@@ -141,7 +145,7 @@ def test_sums_do_not_saturate(multiply, m, sign):
     weight[::2] *= -1
     actual = multiply(x, weight, "int8")
     # Where two neighbours have to fit a byte together, each is 63.5 steps, and is rounded up.
-    held = x / 127 * 128 if m > 3 and actual.abs().max() > 127.5 * 127 * 8192 else x
+    held = x / 127 * 128 if m > 3 and multiply.halves_bytes else x
     expected = held.double() @ weight.double().t()
     torch.testing.assert_close(actual, expected.float(), rtol=1e-5, atol=0)
 
