@@ -2,7 +2,6 @@
 
 import collections
 import ctypes
-import gc
 import random
 import statistics
 import tempfile
@@ -11,7 +10,6 @@ import timeit
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 import stoker
@@ -58,7 +56,7 @@ class Generator:
         return tokens[0, -count:].tolist(), stopwatch.times[1]
 
 
-def _prompts() -> dict[str, torch.Tensor]:
+def prompts() -> dict[str, torch.Tensor]:
     import transformers
 
     split = transformers.AutoTokenizer.from_pretrained(models.SMOLLM2)
@@ -67,10 +65,10 @@ def _prompts() -> dict[str, torch.Tensor]:
     return found | {"batch": ids[: BATCH * PROMPTS[0]].view(BATCH, -1).clone()}
 
 
-def ready(model: Any, precision: str, prompts: list[torch.Tensor], **options: Any) -> Generator:
+def ready(model: Any, precision: str, texts: list[torch.Tensor], **options: Any) -> Generator:
     given = {"freeze": True, "precision": precision}
     ours = Generator(stoker.compile(model, options=given), **options)
-    for prompt in prompts:
+    for prompt in texts:
         for _ in range(8):
             before = stoker.stats().eager_calls
             ours.generate(prompt[:, : PROMPTS[0]], 6)
@@ -101,10 +99,10 @@ def speed(precision: str, rounds: int) -> dict[int, dict[str, Any]]:
     most, and for how many tokens each agrees with eager."""
     from benchmarks import llama
 
-    model, prompts = models.load("SmolLM2 generate").model, _prompts()
+    model, texts = models.load("SmolLM2 generate").model, prompts()
     eager, short = Generator(model), str(PROMPTS[0])
-    expected = eager.generate(prompts[short], STEPS + 1)[0]
-    contenders: dict[str, Any] = {"stoker": ready(model, precision, [*prompts.values()])}
+    expected = eager.generate(texts[short], STEPS + 1)[0]
+    contenders: dict[str, Any] = {"stoker": ready(model, precision, [*texts.values()])}
     with tempfile.TemporaryDirectory() as folder:
         llama.write(model, llama.FORMATS[precision], path := Path(folder, "model.gguf"))
         contenders |= {f"llama.cpp {flash}": llama.Peer(path, flash) for flash in (False, True)}
@@ -122,7 +120,7 @@ def speed(precision: str, rounds: int) -> dict[int, dict[str, Any]]:
         for name, case in order:
             # The last contender's threads spin for a moment.
             time.sleep(0.005)
-            prompt, began = prompts[case], clock()
+            prompt, began = texts[case], clock()
             tokens, first = contenders[name].generate(prompt, STEPS + 1)
             rates[f"{name} decode {case}"].append(len(prompt) * STEPS / (clock() - first))
             rates[f"{name} prompt {case}"].append(prompt.numel() / (first - began))
@@ -143,23 +141,6 @@ def speed(precision: str, rounds: int) -> dict[int, dict[str, Any]]:
         stoker.stats()
     )
     return found
-
-
-@torch.no_grad()
-def memory(precision: str) -> float:
-    """What a process holds after native generation beyond what it held after eager's, over the
-    size of the float32 weights."""
-    model, prompt = models.load("SmolLM2 generate").model, _prompts()[str(PROMPTS[0])]
-
-    def held_after(generator: Generator) -> int:
-        generator.generate(prompt, STEPS + 1)
-        stoker.wait()
-        gc.collect()
-        return psutil.Process().memory_info().rss
-
-    before = held_after(Generator(model))
-    added = held_after(ready(model, precision, [prompt])) - before
-    return added / sum(weight.nbytes for weight in model.parameters())
 
 
 if __name__ == "__main__":

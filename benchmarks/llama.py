@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.probes import clock
 
-FORMATS = {"full": "F32", "bfloat16": "BF16", "int8": "Q8_0"}
+FORMATS = {"full": "F32", "bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_K_M"}
 
 
 def write(model: Any, kind: str, path: Path) -> None:
@@ -35,7 +35,7 @@ def write(model: Any, kind: str, path: Path) -> None:
             halves = weight.unflatten(0, (-1, 2, config.head_dim // 2))
             weight = halves.transpose(1, 2).flatten(0, 2)
         stored = gguf.GGMLQuantizationType[kind if weight.dim() == 2 else "F32"]
-        data = gguf.quantize(weight.detach().numpy(), stored)
+        data = gguf.quantize(weight.detach().float().numpy(), stored)
         file.add_tensor(names.get_name(name, try_suffixes=[".weight"]), data, raw_dtype=stored)
     file.write_header_to_file()
     file.write_kv_data_to_file()
@@ -43,15 +43,23 @@ def write(model: Any, kind: str, path: Path) -> None:
     file.close()
 
 
+def quantize(source: Path, kind: str, path: Path) -> None:
+    """With llama.cpp's own choice of a format for each weight, and without calibration data."""
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+    settings = llama.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    assert not llama.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings))
+
+
 class Peer:
     """With llama.cpp's defaults, among them a float16 cache, but for the choice of attention."""
 
-    def __init__(self, path: Path, flash_attention: bool) -> None:
+    def __init__(self, path: Path, flash_attention: bool, positions: int = 1280) -> None:
         logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
         llama.llama_backend_init()
         model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
         settings = llama.llama_context_default_params()
-        settings.n_ctx, settings.flash_attn_type = 1280, int(flash_attention)
+        settings.n_ctx, settings.flash_attn_type = positions, int(flash_attention)
         self.context = llama.llama_init_from_model(model, settings)
         self.words = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
 
@@ -63,6 +71,17 @@ class Peer:
         while len(tokens) < count:
             tokens.append(self._after(tokens[-1:]))
         return tokens, first
+
+    def logits(self, text: torch.Tensor) -> torch.Tensor:
+        """After each token."""
+        llama.llama_set_n_threads(self.context, torch.get_num_threads(), torch.get_num_threads())
+        llama.llama_memory_clear(llama.llama_get_memory(self.context), False)
+        count = text.numel()
+        batch = llama.llama_batch_get_one((ctypes.c_int32 * count)(*text[0].tolist()), count)
+        batch.logits = (ctypes.c_int8 * count)(*[1] * count)
+        assert not llama.llama_decode(self.context, batch)
+        found = numpy.ctypeslib.as_array(llama.llama_get_logits(self.context), (count, self.words))
+        return torch.tensor(found)[None]
 
     def _after(self, tokens: list[int]) -> int:
         given = (ctypes.c_int32 * len(tokens))(*tokens)

@@ -154,6 +154,19 @@ def _photographs() -> torch.Tensor:
     return ((torch.cat(crops) - mean) / spread).contiguous()
 
 
+def mean_kl(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    ours, theirs = (each.flatten(0, 1).log_softmax(-1) for each in (actual, expected))
+    return float(functional.kl_div(ours, theirs, reduction="batchmean", log_target=True))
+
+
+def prepared_bytes() -> int:
+    """Of the latest graph."""
+    from stoker._supply import resolver
+
+    [loaded] = list(resolver._shared.values())[-1].variants.table.loaded
+    return sum(t.nbytes for p in loaded.frozen._prepared.values() for t in p.tensors)
+
+
 @torch.no_grad()
 def accuracy(name: str) -> dict[str, dict[str, float]]:
     import transformers
@@ -174,9 +187,7 @@ def accuracy(name: str) -> dict[str, dict[str, float]]:
     for precision in OURS[1:]:
         actual = torch.cat(_native_results(model, precision, calls))
         if name == models.SMOLLM2:
-            ours, theirs = (each.flatten(0, 1).log_softmax(-1) for each in (actual, expected))
-            apart = functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
-            found[precision] = {"mean KL": float(apart)}
+            found[precision] = {"mean KL": mean_kl(actual, expected)}
         else:
             found[precision] = {"lowest cosine": _lowest_cosine(actual, expected)}
         shown = (graph.error for graph in stoker.stats().graphs if graph.precision == precision)
@@ -187,13 +198,10 @@ def accuracy(name: str) -> dict[str, dict[str, float]]:
 @torch.no_grad()
 def weights(name: str) -> dict[str, float]:
     """The bytes that each precision prepares, over those that `freeze` does."""
-    from stoker._supply import resolver
-
     workload, sizes = models.load(name), {}
     for each in OURS:
         call = _ready(workload, each)
-        [loaded] = list(resolver._shared.values())[-1].variants.table.loaded
-        sizes[each] = sum(t.nbytes for p in loaded.frozen._prepared.values() for t in p.tensors)
+        sizes[each] = prepared_bytes()
         del call
     return {each: sizes[each] / sizes["freeze"] for each in OURS[1:]}
 

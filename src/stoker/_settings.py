@@ -23,7 +23,8 @@ POLICIES = ("async", "sync", "offline", "off")
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 _REPLAYING = ("reduce-overhead", "max-autotune")
 _RUNTIME_OPTIONS = ("policy", "strict", "verify", "target", "tolerance")
-TOLERANCE = 0.1
+# The error that each precision may have by default. docs/precision.md says what models reach.
+_TOLERANCE, _INT4_TOLERANCE = 0.1, 0.4
 # The options that leave weights as they are.
 UNFROZEN = {"freeze": False, "freezing": False, "precision": "full"}
 PORT = 7311
@@ -50,7 +51,7 @@ class Settings:
     predict: tuple[str, ...]
     # What the user allows. `rounding` is what is left of that for one graph.
     precision: str
-    tolerance: float
+    given_tolerance: float | None
     # The options that shape native code, which are part of the key.
     build: tuple[tuple[str, build_options.Value], ...]
 
@@ -66,6 +67,11 @@ class Settings:
     @property
     def rounding(self) -> str:
         return str(dict(self.build).get("precision", "full"))
+
+    @property
+    def tolerance(self) -> float:
+        usual = _INT4_TOLERANCE if self.rounding == "int4" else _TOLERANCE
+        return usual if self.given_tolerance is None else self.given_tolerance
 
     @property
     def of_the_store(self) -> dict[str, str]:
@@ -103,7 +109,7 @@ _OFF = Settings(
     policy="off",
     target="inductor",
     precision="full",
-    tolerance=TOLERANCE,
+    given_tolerance=None,
 )
 
 
@@ -141,7 +147,7 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
     if build_options.refuses_freeze(given):
         given.setdefault("precision", "full")
     precision = build_options.precision(*pick("precision", "full"))
-    tolerance = _tolerance(given.pop("tolerance", TOLERANCE))
+    tolerance = _tolerance(given.pop("tolerance")) if "tolerance" in given else None
     build = build_options.normalise({**given, "precision": precision}, also=_RUNTIME_OPTIONS)
     home = fixed(_env("STOKER_HOME") or platformdirs.user_cache_dir("stoker"))
     ca_file = _env("STOKER_CA_FILE")
@@ -162,7 +168,7 @@ def read(options: Mapping[str, object] | None = None, mode: str | None = None) -
         platforms=platforms("STOKER_PLATFORM", _env("STOKER_PLATFORM") or ""),
         predict=_hardware(_env("STOKER_PREDICT") or "", home),
         precision=precision,
-        tolerance=tolerance,
+        given_tolerance=tolerance,
         # They all steer Inductor, so they would only split another target's keys.
         build=tuple(build.items()) if target == "inductor" else (),
     )

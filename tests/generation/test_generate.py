@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
-from support import assert_as_accurate, generated_code, only_native_calls
+from support import assert_as_accurate, generated_code, kernels_called, only_native_calls
 
 import stoker
 from stoker._torch import versions
@@ -23,6 +23,8 @@ FAMILIES = {
     "gemma2": GEMMA,
     "gemma3_text": GEMMA,
     "gpt2": SIZES | {"n_embd": 128, "n_layer": 1, "n_head": 4},
+    "mixtral": LLAMA | {"intermediate_size": 128},
+    "mamba": SIZES | {"hidden_size": 64, "num_hidden_layers": 1},
     "t5": SIZES | T5 | {"num_heads": 4},
 }
 slow = pytest.mark.slow
@@ -30,11 +32,11 @@ slow = pytest.mark.slow
 GRAPHS = 2 if versions.since(13) else 4
 
 
-def models(family, dtype=torch.float32):
+def models(family, dtype=torch.float32, **options):
     kind = "AutoModelForSeq2SeqLM" if family == "t5" else "AutoModelForCausalLM"
     config = transformers.AutoConfig.for_model(family, **FAMILIES[family])
     model = getattr(transformers, kind).from_config(config, dtype=dtype).eval()
-    options = {"policy": "sync", "strict": True, "freeze": True}
+    options = {"policy": "sync", "strict": True, "freeze": True, **options}
     return model, stoker.compile(model, options=options)
 
 
@@ -84,6 +86,67 @@ def test_two_builds_serve_every_batch_and_length(family, server):
     *others, for_prompt, for_step = generated_code(server)
     assert len(others) == GRAPHS - 2
     assert "stoker::attend(" in for_prompt and for_step.count("stoker::append(") == 2
+
+
+def test_the_swap_may_come_in_the_middle_of_a_text():
+    model, compiled = models("llama", policy="async", strict=False)
+    given, calls = prompt(2, 9), []
+
+    def pause(tokens, *_):
+        assert tokens.shape[1] != 14 or stoker.wait(300)
+        calls.append(stoker.stats().native_calls)
+        return torch.zeros(2, dtype=torch.bool)
+
+    wanted = {"max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True}
+    ours = compiled.generate(**given, **wanted, stopping_criteria=[pause])
+    theirs = model.generate(**given, **wanted)
+    torch.testing.assert_close((ours.sequences, ours.logits), (theirs.sequences, theirs.logits))
+    assert calls[0] == 0 and calls[-1] - calls[-6] == 5, stoker.stats()
+
+
+@slow
+def test_beams_share_what_they_have_of_the_encoder():
+    if not versions.since(13):
+        pytest.skip("it has no hook for writes to a storage")
+    (model, compiled), given = models("t5"), prompt(2, 40)
+    assert_same_tokens(model, compiled, given, num_beams=3)
+    out = compiled.generate(**given, num_beams=3, max_new_tokens=4, return_dict_in_generate=True)
+    keys = out.past_key_values.cross_attention_cache.layers[0].keys
+    before = keys.clone()
+    for rows, is_shared in (([2, 0, 0, 5, 5, 3], True), ([3, 0, 0, 5, 5, 3], False), ([0], False)):
+        chosen = keys.index_select(0, torch.tensor(rows))
+        assert (chosen.const_data_ptr() == keys.const_data_ptr()) == is_shared
+        assert torch.equal(chosen, before[rows]) and chosen.is_contiguous()
+        chosen.zero_()
+        assert torch.equal(keys, before)
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        keys.index_select(0, torch.tensor([-1, 0, 0, 5, 5, 3]))
+    keys[1] += 1
+    assert torch.equal(keys.index_select(0, torch.tensor([1, 1, 1, 3, 3, 3]))[0], before[1] + 1)
+
+
+@slow
+def test_a_state_space_model_has_two_graphs():
+    model, compiled = models("mamba")
+    for length in (7, 12, 30, 5):
+        assert_same_tokens(model, compiled, prompt(2, length))
+    assert stoker.stats().traces == 2, stoker.stats()
+
+
+@slow
+@pytest.mark.parametrize("options", [{"freeze": False}, {}, {"precision": "int8"}])
+@torch.no_grad()
+def test_experts_take_the_kernels_and_their_trace_is_saved(options, home):
+    model, compiled = models("mixtral", torch.bfloat16, **options)
+    # Rounding could otherwise choose other experts.
+    model.model.layers[0].mlp.gate.weight.mul_(torch.tensor([0, 0, 50, 0, 0, 50, 0, 0])[:, None])
+    tokens = prompt(2, 30, padding=0)["input_ids"]
+    compiled(tokens)
+    with only_native_calls():
+        ours = compiled(tokens).logits.double()
+    expected = model(tokens).logits.double()
+    assert (ours - expected).norm(dim=-1).median() < 0.03 * expected.norm(dim=-1).median()
+    assert len(kernels_called([2, 30])["experts"]) == 2 and [*home.rglob("*.trace")]
 
 
 @slow

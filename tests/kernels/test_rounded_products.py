@@ -13,11 +13,8 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from support import graph_of
 
-from stoker._fx.interpret import Uncompiled
 from stoker._kernels import library
-from stoker._kernels.draft import Draft, Value, block_of
 from stoker._kernels.formats import table
 from stoker._kernels.library import PANELS
 from stoker._kernels.ops.declare import Layout
@@ -25,7 +22,9 @@ from stoker._protocol import platform
 from stoker._targets.inductor import toolchain
 
 HOST = platform.host_platforms()[0]
-FORMATS = {"bfloat16": 1, "int8": 2}
+FORMATS = {name: number for number, name in enumerate(table.FORMATS)}
+# The relative error of rounding normally distributed weights.
+NARROW = {"int6": 0.019, "int5": 0.036, "int4": 0.072}
 pytestmark = pytest.mark.skipif(HOST not in PANELS, reason="needs AVX2")
 
 
@@ -38,7 +37,8 @@ def emulated(tmp_path_factory):
         text = portable.read_text().replace("return false", pretends)
         portable.write_text(f"#include <cstdlib>\n{text}")
         flags = f"-std=c++20 -O1 -w -fopenmp -fPIC -fvisibility=hidden -DSTOKER_LANES={lanes}"
-        files = "formats/panels.cpp formats/rounded.cpp ops/product.cpp ops/epilogue.cpp"
+        sources = {Path(name).stem: name for name in library.SOURCES if name.endswith(".cpp")}
+        files = " ".join(sources[name] for name in library.PRODUCT + library.ROUNDED)
         subprocess.run(
             f"g++ {flags} -I. {files} -shared -o kernels.so".split(), cwd=folder, check=True
         )
@@ -64,17 +64,26 @@ def multiply(request, emulated):
     else:
         panel = 32 if "512" in name else 16
         path = emulated(panel // 2)
-    function = ctypes.CDLL(str(path)).stoker_multiply
+    kernels = ctypes.CDLL(str(path))
+
+    def packed(weight, precision):
+        n, depth = weight.shape
+        size = -(-n // panel) * table.panel_bytes(depth, 1, panel, precision)
+        stored = torch.full([size + 1], 7, dtype=torch.uint8)
+        source = (n, depth, 1, weight.data_ptr(), depth, Layout.BY_OUTPUT, FORMATS["float32"])
+        words = (*source, FORMATS[precision], stored.data_ptr())
+        assert kernels.stoker_pack(*map(ctypes.c_int64, words)) == size and stored[size] == 7
+        return stored
 
     def run(x, weight, precision, layout=Layout.PACKED):
         (m, depth), n = x.shape, len(weight)
         if layout == Layout.PACKED:
-            stored = packed(weight, panel, precision)
+            stored = packed(weight, precision)
         else:
             stored = (weight if layout == Layout.BY_OUTPUT else weight.t()).contiguous().bfloat16()
         out = torch.full((m + 1, n), 0.5)
         words = (m, n, depth, x.data_ptr(), stored.data_ptr(), layout, FORMATS[precision])
-        function(*map(ctypes.c_int64, (*words, out.data_ptr())))
+        kernels.stoker_multiply(*map(ctypes.c_int64, (*words, out.data_ptr())))
         assert (out[m] == 0.5).all()
         return out[:m]
 
@@ -83,13 +92,6 @@ def multiply(request, emulated):
     run.halves_bytes = panel == 32 and not (has_vnni if name == "this host" else "VNNI" in name)
     with patch.dict(os.environ, {"EMULATE_VNNI_AND_BF16": "1"} if "VNNI" in name else {}):
         yield run
-
-
-def packed(weight, panel, precision):
-    draft, given = Draft(graph_of(), ()), Value("", (), {}, weight.to("meta"), fixed=True)
-    draft.calls.clear()
-    result = table.packed(draft, given, 1, panel, precision)
-    return Uncompiled(block_of([given], draft.calls, (result,)))([weight])[0]
 
 
 def whole_multiples(rows, depth):
@@ -161,7 +163,7 @@ def test_neighbours_do_not_saturate_in_a_small_batch(multiply, pair, sign):
 
 
 @pytest.mark.parametrize("m", [1, 5, 40])
-@pytest.mark.parametrize("precision", FORMATS)
+@pytest.mark.parametrize("precision", ["bfloat16", "int8", *NARROW])
 def test_what_is_not_finite_stays_so(multiply, precision, m):
     for value in (math.nan, math.inf, -math.inf):
         x, weight = torch.randn(m, 100), torch.randn(130, 100)
@@ -169,7 +171,30 @@ def test_what_is_not_finite_stays_so(multiply, precision, m):
         assert torch.equal(multiply(x, weight, precision).isfinite(), (x @ weight.t()).isfinite())
 
 
-@pytest.mark.parametrize("precision", FORMATS)
+@settings(max_examples=12)
+@given(st.sampled_from([2, 5, 30]), st.integers(1, 300), st.sampled_from([17, 64, 100, 256]))
+@example(30, 290, 256)
+@pytest.mark.parametrize("precision", NARROW)
+def test_one_row_and_many_meet_the_same_narrow_weights(multiply, precision, m, n, depth):
+    x, weight = whole_multiples(m, depth), torch.randn(n, depth)
+    x[:, 1::2] = -x[:, 1::2].copysign(x[:, : depth - 1 : 2])
+    together = multiply(x, weight, precision)
+    apart = torch.cat([multiply(row, weight, precision) for row in x.split(1)])
+    assert (together - apart).norm() <= 2e-3 * apart.norm()
+
+
+@pytest.mark.parametrize("precision", NARROW)
+def test_narrow_weights_of_any_size_and_sign(multiply, precision):
+    weight = torch.randn(6, 128, 64) * torch.tensor([1, 1e-9, 1e3, 1, 1, 0])[:, None, None]
+    weight[3], weight[4] = weight[3].abs(), -3
+    held = multiply(torch.eye(64), weight.flatten(0, 1), precision).t().view_as(weight)
+    errors = (held - weight).norm(dim=(1, 2)) / (weight.norm(dim=(1, 2)) + 1e-9)
+    assert (errors <= NARROW[precision] * 1.05).all() and errors[0] > NARROW[precision] * 0.9
+    # What no unit can reach is not clipped, which could go unnoticed.
+    assert not multiply(torch.ones(1, 64), weight[0] * 1e9, precision).isfinite().any()
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
 def test_zeros_and_far_magnitudes(multiply, precision):
     x, weight = torch.randn(40, 64), torch.randn(128, 64)
     x *= torch.tensor([0, 1e-25, 1e30, 1] * 10)[:, None]

@@ -10,7 +10,7 @@ from torch import nn
 
 import stoker
 from stoker import _settings
-from stoker._native import frozen
+from stoker._native import recipe
 from stoker._native.weights import WeakWeights, checksum
 from stoker._targets.inductor.libraries import Storages
 from stoker._torch import versions
@@ -61,18 +61,18 @@ def test_changed_weights_are_noticed_and_prepared_again(compile):
 @torch.no_grad()
 def test_fine_tunes_share_the_artifact_and_prepared_weights_go_with_their_model():
     gc.collect()
-    held, x = len(frozen._shared), torch.randn(5, 128)
+    held, x = len(recipe._shared), torch.randn(5, 128)
     run = native(lambda model, x: model(x), FREEZE | {"verify": True})
     models = [network(), network()]
     for model in models * 2:
         assert_native_and_right(lambda x, model=model: run(model, x), model, x)
-    assert len(stoker.stats().graphs) == 1 and len(frozen._shared) == held + 6
+    assert len(stoker.stats().graphs) == 1 and len(recipe._shared) == held + 6
     # Another graph of the same model needs no second copy.
     assert_native_and_right(lambda x: run(models[1], x), models[1], x[:1])
-    assert len(frozen._shared) == held + 6
+    assert len(recipe._shared) == held + 6
     del model, models[1]
     gc.collect()
-    assert len(frozen._shared) == held + 3
+    assert len(recipe._shared) == held + 3
 
 
 def fused_step(layer):

@@ -330,3 +330,31 @@ def test_samples_take_under_a_fiftieth_of_the_calls_time(monkeypatch):
             samples += 1
             meter.charge(0.05)
     assert 0.01 < samples * 0.05 / 1000 < 0.02
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads, self.out = nn.Linear(1024, 3072), nn.Linear(1024, 1024)
+        self.up, self.down = nn.Linear(1024, 1280), nn.Linear(1280, 1024)
+        self.small, self.words = nn.Linear(1024, 256), nn.Linear(256, 4000)
+        self.few = nn.Linear(4000, 40)
+
+    def forward(self, x):
+        q, k, v = self.heads(x).unflatten(-1, (3, 8, 128)).permute(2, 0, 3, 1, 4)
+        x = nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return self.few(self.words(self.small(self.down(self.up(self.out(x)).relu()))))
+
+
+@torch.no_grad()
+def test_int4_gives_bits_by_structure_and_has_a_tolerance_of_its_own():
+    model = Block().eval()
+    run = native(model, {"precision": "int4"}, dynamic=False)
+    for x in [torch.randn(1, 1, 1024) * 10] * 2:
+        actual = run(x)
+    formats = [call.kwargs["format"] for call in kernels_called()["linear"]]
+    assert formats == ["int5", "int4", "int4", "int5", "int6", "int6", "int8"]
+    assert 0.03 < error(actual, model(x)) < 0.2 and row().precision == "int4"
+    settings = resolvers()[-1].settings
+    assert (settings.tolerance, settings.stepped_up().tolerance) == (0.4, 0.1)
+    assert settings.stepped_up().rounding == "int8"

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 import stoker
 from stoker._graph import codec
-from stoker._native import frozen
+from stoker._native import recipe
 from stoker._targets.inductor.manifest import Manifest
 
 SYNC = {"policy": "sync", "strict": True}
@@ -49,7 +49,7 @@ def test_the_unmodified_module_is_one_graph_for_any_batch_time_and_lengths(freez
     stats = stoker.stats()
     [graph] = stats.graphs
     assert stats.traces == 1 and stats.builds <= 1 and graph.reason is None
-    assert not client_calls() and (not freeze or len(frozen._shared) >= 8)
+    assert not client_calls() and (not freeze or len(recipe._shared) >= 8)
     assert torch.tensor(1e-40) * 1.5 > 0, "an artifact turned on flush-to-zero"
 
 

@@ -19,7 +19,7 @@ from stoker._fx.sizes import from_sympy
 from stoker._graph import model as graphs
 from stoker._graph.expr import Apply, Expr, Sym
 from stoker._graph.model import Graph
-from stoker._settings import TOLERANCE, Settings
+from stoker._settings import Settings
 from stoker._torch import aot, export
 from stoker._torch.symbols import expression
 from stoker._torch.tensors import has_parts, pytree
@@ -116,9 +116,8 @@ class _Tracer:
             raise UnsupportedError("a bundle holds a model for the CPU; move it there first")
         positional, arguments = self._arguments(module, *call)
         sizes = list(encoder.numbers)
-        tolerance = (
-            {} if settings.tolerance == TOLERANCE else {"tolerance": str(settings.tolerance)}
-        )
+        given = settings.given_tolerance
+        tolerance = {} if given is None else {"tolerance": str(given)}
         manifest = Manifest(
             name=name,
             positional=positional,

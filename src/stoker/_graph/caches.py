@@ -71,6 +71,15 @@ def role(graph: Graph) -> str:
     return "" if len(keys) < 2 else "step" if axis(graph, keys) else "prompt"
 
 
+def started(graph: Graph) -> list[int]:
+    """The places of the outputs that are a prompt's new caches, and no input's."""
+    if role(graph) != "prompt":
+        return []
+    flow, outputs = _Flow(graph), enumerate(graph.body.outputs)
+    made = ((at, arg.i) for at, arg in outputs if isinstance(arg, Ref) and arg.i >= flow.first)
+    return [at for at, value in made if flow.is_attended(value)]
+
+
 def axis(graph: Graph, keys: list[Node]) -> tuple[int, int] | None:
     """The rank of the inputs that these calls add to, and their dimension of positions."""
     for node in keys:

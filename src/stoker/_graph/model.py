@@ -149,6 +149,13 @@ def cone(block: Block, output: Arg) -> tuple[list[int], Block]:
     return inputs, Block(len(inputs), tuple(nodes), (moved(output),))
 
 
+def lasting_places(graph: Graph) -> list[int]:
+    """The weights that the graph only reads."""
+    written = mutated_inputs(graph)
+    specs = ((at, spec) for at, spec in enumerate(graph.inputs) if isinstance(spec, Tensor))
+    return [at for at, spec in specs if spec.role != "argument" and at not in written]
+
+
 def mutated_inputs(graph: Graph) -> frozenset[int]:
     """The graph is functional, so `copy_` onto an input is its only kind of write."""
     return frozenset(

@@ -50,8 +50,9 @@ WRAPPERS = frozenset(
     )
 )
 # _torch/recurrent/operators.py defines these.
+SCAN = "stoker.scan.default"
 OWN = frozenset(
-    f"stoker.{name}.default" for name in ("sized", "pack", "pad", "rnn", "rnn_backward")
+    f"stoker.{name}.default" for name in ("sized", "pack", "pad", "rnn", "rnn_backward", "scan")
 )
 _BUILT_IN = frozenset({"aten", "prims", "prim", "higher_order", "stoker", *PYTHON})
 _CUSTOM = re.compile(r"(?:[A-Za-z_][A-Za-z0-9_]{0,127}\.){2}[A-Za-z_][A-Za-z0-9_]{0,127}")

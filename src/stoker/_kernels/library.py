@@ -13,10 +13,11 @@ SOURCES = {
 }
 # The width of a packed panel, as in arch/x86.h. Passes use the kernels on these platforms.
 PANELS = {"x86-64-v3": 16, "x86-64-v4": 32}
-PRODUCT, ROUNDED = ("epilogue", "panels", "product"), ("rounded",)
+PRODUCT, ROUNDED = ("epilogue", "panels", "product"), ("narrow", "pack", "rounded")
 # A file is compiled when a graph first needs it.
 _FILES = {
     "linear": ("linear", *PRODUCT),
+    "experts": ("linear", *PRODUCT),
     "batched": ("linear", *PRODUCT),
     "turn": ("turn", "panels"),
     "convolve": ("convolve", "images", "winograd", *PRODUCT),
@@ -37,9 +38,9 @@ def constant(name: str) -> str:
     return f"stoker::k{name.title().replace('_', '')}"
 
 
-def needed_by(code: str) -> list[str]:
+def needed_by(code: str, packs: bool) -> list[str]:
     """The files, without folder and suffix, whose objects this generated code needs."""
     names = {name for op, files in _FILES.items() if f"stoker::{op}(" in code for name in files}
-    if any(constant(name) in code for name in FORMATS if name != "float32"):
-        names.update(ROUNDED)
+    is_rounded = any(constant(name) in code for name in FORMATS if name != "float32")
+    names.update(("pack", "panels") * packs, ROUNDED * is_rounded)
     return sorted(names)

@@ -1,8 +1,4 @@
-"""`freeze` in the client: running a variant's prepare graph, again whenever the weights change.
-
-Each weight is prepared from a copy, whose checksum is kept. So whatever is written meanwhile, a
-call can tell exactly whether the prepared tensors are those of the weights that it has.
-"""
+"""`freeze` in the client: having a variant's weights prepared, again whenever they change."""
 
 import time
 import weakref
@@ -15,19 +11,16 @@ import torch
 
 from stoker._background.tasks import COMPUTE, Again, Task, runner
 from stoker._errors import describe
-from stoker._fx.interpret import Uncompiled
-from stoker._graph import codec, model
-from stoker._graph.model import Graph, Tensor
 from stoker._log import warn_once
-from stoker._native import overlap, pages
+from stoker._native import mapped, pages
+from stoker._native.recipe import Recipe
 from stoker._native.weights import Stamp, WeakWeights, checksum, identity
-from stoker._protocol import key
 from stoker._report.ledger import Row
 from stoker._targets import Run
 from stoker._targets.inductor.libraries import Storages
 
-# Prepared tensors by how and from what they were made, so that a model's graphs share them.
-_shared: "weakref.WeakValueDictionary[Hashable, torch.Tensor]" = weakref.WeakValueDictionary()
+# A call waits for its weights to be prepared if running it eagerly would page in this many bytes.
+_LARGE = 512 << 20
 # Is shown each call's inputs, how many calls its weights have had, and when it began.
 Observer = Callable[[list[Any], int, float], None]
 
@@ -48,9 +41,9 @@ class _Prepared:
 class Frozen:
     """One variant's prepared weights, for each model that has been run through it."""
 
-    def __init__(self, prepare: Graph, row: Row) -> None:
-        self.prepare, self.row = prepare, row
-        self.places = [at for at, spec in enumerate(prepare.inputs) if isinstance(spec, Tensor)]
+    def __init__(self, recipe: Recipe, lasting: list[int], row: Row) -> None:
+        """`lasting` has the places of all weights, also of those that are used as they are."""
+        self.recipe, self.places, self._lasting, self.row = recipe, recipe.places, lasting, row
         self._prepared: dict[Hashable, _Prepared] = {}
         self._tasks: dict[Hashable, Task] = {}
 
@@ -62,13 +55,17 @@ class Frozen:
         results = run(args + prepared.tensors)
         if not prepared.stamp.sweep(weights, began):
             self._drop(weights, prepared.stamp)
-        elif observer:
-            prepared.calls += 1
+            return results
+        prepared.calls += 1
+        if prepared.calls == 1:
+            self._let_go(args)
+        if observer:
             observer(args, prepared.calls, began)
         return results
 
     def find(self, weights: list[torch.Tensor], wait: bool) -> _Prepared:
         if (prepared := self._current(weights)) is None:
+            wait = wait or mapped.absent_bytes(weights) >= _LARGE
             self._prepare_now(weights) if wait else self.ask(weights)
             if not wait or (prepared := self._current(weights)) is None:
                 raise NotPrepared
@@ -113,6 +110,13 @@ class Frozen:
             runner.finish(earlier)
         runner.finish(self.ask(weights))
 
+    def _let_go(self, args: list[Any]) -> None:
+        weights = WeakWeights((at, args[at]) for at in self._lasting if mapped.signature(args[at]))
+        if weights.places:
+            work = partial(_let_go, weights)
+            runner.add(Task("pages", None, work, "a checkpoint's pages are being let go"))
+            runner.start()
+
     def _drop(self, weights: list[torch.Tensor], stamp: Stamp) -> None:
         if Storages.marks(weights) == stamp.marks:
             message = (
@@ -136,25 +140,17 @@ class Frozen:
         sums = {place: checksum(weight) for place, weight in weights.items()}
         if (known := self._prepared.get(name)) and known.stamp.checksums == [*sums.values()]:
             return
-        tensors, arena = [], pages.Arena(self.prepare.outputs)
-        for output, spec in zip(self.prepare.body.outputs, self.prepare.outputs):
-            places, block = model.cone(self.prepare.body, output)
-            runner.give_way()
-            used, expected = [weights[at] for at in places], [sums[at] for at in places]
-            recipe = (key.digest(codec.pack((block, spec))), identity(used), *expected)
-            if (tensor := _shared.get(recipe)) is None:
-                copies = [*map(overlap.copy_of, used)]
-                if [*map(checksum, copies)] != expected:
-                    # The next call asks again.
-                    return
-                tensor = _shared.setdefault(
-                    recipe, arena.copy_of(Uncompiled(block)(copies)[0], spec)
-                )
-            tensors.append(tensor)
+        # Otherwise a weight has changed meanwhile, and the next call asks again.
+        if (tensors := self.recipe.follow(weights, sums)) is None:
+            return
         forget = partial(_forget, weakref.ref(self), name)
         watchers = [weakref.ref(weight.untyped_storage(), forget) for weight in weights.values()]
         self._prepared[name] = _Prepared(Stamp([*sums.values()]), tensors, watchers)
         pages.give_back()
+
+
+def _let_go(weights: WeakWeights) -> None:
+    mapped.let_go(weights.at(weights.places) or ())
 
 
 def _forget(frozen: weakref.ref[Frozen], name: Hashable, _: object) -> None:

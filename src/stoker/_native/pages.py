@@ -26,10 +26,9 @@ class Arena:
         self._size, self._used = sum(_pages(_meta(layout)) for layout in layouts), 0
         self._memory: mmap.mmap | None = None
 
-    def copy_of(self, tensor: torch.Tensor, layout: Any) -> torch.Tensor:
+    def empty(self, layout: Any) -> torch.Tensor:
         if not (size := _pages(_meta(layout))):
-            is_right = tensor.stride() == layout.strides
-            return tensor if is_right else _meta(layout, "cpu").copy_(tensor)
+            return _meta(layout, "cpu")
         if self._memory is None:
             self._memory = mmap.mmap(-1, self._size, mmap.MAP_PRIVATE)
             # A kernel may be built without them.
@@ -39,8 +38,8 @@ class Arena:
         part = memoryview(self._memory)[start : start + size]
         # Each tensor's pages go with it, though the others keep the mapping.
         weakref.finalize(part, self._memory.madvise, mmap.MADV_DONTNEED, start, size).atexit = False
-        flat = torch.frombuffer(part, dtype=tensor.dtype)
-        return flat.as_strided(layout.sizes, layout.strides).copy_(tensor)
+        flat = torch.frombuffer(part, dtype=getattr(torch, layout.dtype))
+        return flat.as_strided(layout.sizes, layout.strides)
 
 
 def give_back() -> None:

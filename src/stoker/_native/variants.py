@@ -10,10 +10,11 @@ import msgspec
 from stoker import _targets
 from stoker._background.tasks import runner
 from stoker._errors import BuildError, describe
-from stoker._graph import codec, expr, text
+from stoker._graph import expr, model, text
 from stoker._graph.model import Graph
 from stoker._log import log
 from stoker._native.frozen import Frozen, Observer
+from stoker._native.recipe import Recipe
 from stoker._native.weights import WeakWeights, identity
 from stoker._protocol import messages
 from stoker._protocol.messages import Variant
@@ -87,8 +88,8 @@ class Variants:
         graph, frozen = self.graph, None
         try:
             if "prepare" in blobs:
-                frozen = Frozen(codec.decode(blobs["prepare"]), self.row)
-                graph = msgspec.structs.replace(graph, inputs=graph.inputs + frozen.prepare.outputs)
+                frozen = Frozen(Recipe(blobs), model.lasting_places(graph), self.row)
+                graph = msgspec.structs.replace(graph, inputs=graph.inputs + frozen.recipe.layouts)
             with runner.unforkable():
                 artifact = _targets.load(self.settings.target, graph, blobs, self.settings.replays)
             return Loaded(variant, artifact, frozen, blobs.get("precision", b"full").decode())

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from stoker._native import mapped
 from stoker._native.overlap import layout, span
 from stoker._targets.inductor.libraries import Storages
 from stoker._torch import tensors
@@ -18,10 +19,13 @@ _MARK = 24
 _SWEEP_SECONDS, _EXPOSED_RATE, _OTHER_RATE = 1.0, 350e6, 70e6
 # It may read this much at any call.
 _PIECE = 1 << 18
+# Asking whether a mapped weight was written to is this many times as quick as reading it.
+_ASKING = 32
 
 
 def checksum(weight: torch.Tensor) -> int:
-    return Storages.checksum(weight, 0, 1 << 62)
+    """It is negative for a weight that its file vouches for, which is not read."""
+    return mapped.signature(weight) or Storages.checksum(weight, 0, 1 << 62)
 
 
 def identity(weights: Iterable[torch.Tensor]) -> tuple[Any, ...]:
@@ -79,6 +83,11 @@ class _Sweep:
         while self._due > 0:
             turn, start, found = self._at
             place, size = self._sizes[turn % len(self._sizes)]
+            if checksums[place] < 0:
+                self._due, self._at = self._due - _PIECE - size / _ASKING, (turn + 1, 0, 0)
+                if checksum(weights[place]) != checksums[place]:
+                    return False
+                continue
             stop = min(start + max(int(self._due) & -64, _PIECE), size)
             found = (found + Storages.checksum(weights[place], start, stop)) % 2**64
             self._due -= stop - start or 1

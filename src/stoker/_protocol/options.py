@@ -30,7 +30,7 @@ _WITHOUT_EFFECT = (
     "triton.cudagraphs",
 )
 # What products may be rounded to, from the most bits to the fewest.
-PRECISIONS = ("full", "bfloat16", "int8")
+PRECISIONS = ("full", "bfloat16", "int8", "int4")
 _SPELLINGS = {"float32": "full", "fp32": "full", "bf16": "bfloat16"}
 _DEFAULTS = {"freeze": False, **INDUCTOR}
 _MOST = 1024

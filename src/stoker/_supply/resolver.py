@@ -10,7 +10,7 @@ from typing import Any
 from stoker import _targets
 from stoker._background.tasks import PATIENCE, Again, Task, runner
 from stoker._errors import CorruptError, StokerError, UnreachableError, describe
-from stoker._graph import codec, expr
+from stoker._graph import codec, expr, model
 from stoker._graph.model import Graph
 from stoker._log import count, failed
 from stoker._native.variants import MAX_REMEMBERED, Loaded, Symbols, Variants
@@ -20,7 +20,6 @@ from stoker._report.ledger import Label
 from stoker._settings import Settings
 from stoker._store import Store
 from stoker._supply import embedded, predictions
-from stoker._supply.checks import examples
 from stoker._supply.checks.checker import Checker
 from stoker._supply.fetch import Fetch
 from stoker._supply.http import Client
@@ -169,7 +168,7 @@ class Resolver:
         new.row.note, new.users = reason, new.users | self.users
         self.successor = new
         self.row.withdraw()
-        new.variants.offer({place: args[place] for place in examples.lasting_places(graph)})
+        new.variants.offer({place: args[place] for place in model.lasting_places(graph)})
         new.checker.expect(symbols, args)
         if self._bundled:
             new.take_bundle(*self._bundled)

@@ -48,7 +48,8 @@ def _can_be_cut(graph: Graph) -> bool:
     return not (
         model.mutated_inputs(graph)
         or any("as_strided" in node.op or "storage_offset" in node.op for node in graph.body.nodes)
-        or any(node.returns is not None or node.op in ops.OWN for node in graph.body.nodes)
+        or any(node.returns is not None for node in graph.body.nodes)
+        or any(node.op in ops.OWN and node.op != ops.SCAN for node in graph.body.nodes)
         or any(isinstance(a, Block) for node in graph.body.nodes for a in model.arguments(node))
     )
 

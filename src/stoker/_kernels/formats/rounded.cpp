@@ -39,19 +39,6 @@ void widen(const Product& p, int64_t panel, float* to) {
     }
 }
 
-// A float32 panel whose values are all bfloat16's, as a packed bfloat16 one.
-void pair_up(const Product& p, const float* from, float* to) {
-  const int64_t channels = p.depth / p.taps, padded = ceil_div(channels, kGroup) * kGroup;
-  for (int64_t tap = 0; tap < p.taps; tap++, from += channels * kPanel)
-    for (int64_t k = 0; k < padded; k += 2)
-      for (int64_t half = 0; half < kPanel; half += kLanes, to += kLanes) {
-        const auto term = [&](int64_t at) {
-          return at < channels ? (Bits)load(from + at * kPanel + half) : Bits{};
-        };
-        store(to, (Vec)(term(k) >> 16 | term(k + 1)));
-      }
-}
-
 template <typename Kernel>
 class Rounded {
   using Group = typename Kernel::Group;
@@ -72,7 +59,8 @@ class Rounded {
     const int64_t pixels = p_.pixels ? p_.pixels : p_.m;
     const Scratch rounded(pixels * each_ * sizeof(Group) / sizeof(float));
     x_ = (Group*)rounded.get();
-    const Blocks blocks(p_, !kPrepares);
+    const bool expands = kFormats[p_.format].expand;
+    const Blocks blocks(p_, !kPrepares && !expands);
     // A block that has its rows to itself rounds them, and so finds them in its cache.
     const bool own_rows = blocks.across == 1 && !p_.rows;
     if (!own_rows) {
@@ -81,7 +69,7 @@ class Rounded {
         round({pixels * part / parts, pixels * (part + 1) / parts});
       });
     }
-    const int64_t floats = p_.layout != kPacked ? size_ + p_.depth * kPanel : kPrepares * size_;
+    const int64_t floats = p_.layout != kPacked ? size_ + p_.depth * kPanel : (kPrepares + expands) * size_;
     blocks.run(p_, floats, [&](Range rows, Range panels, float* scratch) {
       if (own_rows) round(rows);
       block(rows, panels, scratch);
@@ -115,7 +103,8 @@ class Rounded {
   }
 
   void block(Range rows, Range panels, float* scratch) const {
-    const bool is_ready = p_.layout == kPacked && !kPrepares;
+    const auto expand = kFormats[p_.format].expand;
+    const bool is_ready = p_.layout == kPacked && !kPrepares && !expand;
     if constexpr (!kPrepares)
       if (p_.m == 1 && is_ready)
         return in_streams<kStreams>(panels, [&]<int P>(int64_t panel, int64_t apart) {
@@ -123,11 +112,13 @@ class Rounded {
         });
     for (int64_t panel = panels.begin; panel < panels.end; panel++) {
       const float* w = is_ready ? p_.w + panel * size_ : scratch;
+      const float* stored = p_.w + panel * p_.panel_size();
+      if (float* const wider = scratch + kPrepares * size_; expand) expand(stored, groups_, wider), stored = wider;
       if constexpr (kPrepares) {
-        Kernel::prepare(p_.w + panel * p_.panel_size(), groups_, scratch);
-      } else if (!is_ready) {
+        Kernel::prepare(stored, groups_, scratch);
+      } else if (p_.layout != kPacked) {
         pack_panel(p_, panel, scratch + size_);
-        pair_up(p_, scratch + size_, scratch);
+        round_panel(p_, scratch + size_, kBfloat16, scratch);
       }
       each_tile(p_, rows, panel, groups_ * Kernel::kTurns, w,
                 [&](int64_t row, int64_t count, Ahead ahead) {

@@ -1,64 +1,64 @@
-"""One row for each format of table.h. The prepare graph packs and rounds weights, in the client."""
+"""One row for each format of table.h, in its order. The client packs weights with pack.cpp."""
 
-from collections.abc import Callable
+import math
 from typing import NamedTuple
 
-from stoker._graph.model import Enum
+import msgspec
+import torch
+
+from stoker._graph.model import Tensor
 from stoker._kernels.draft import Draft, Value
 
 GROUP = 32
+PACK = "kernel:pack"
 
 
 class Format(NamedTuple):
     # Each tap's terms are padded to a multiple of this.
     group: int
-    # Takes [panels, width, depth].
-    pack: Callable[[Draft, Value], Value]
-
-
-def packed(draft: Draft, rows: Value, taps: int, panel: int, name: str) -> Value:
-    """`rows` is [..., n, taps * channels]."""
-    (*outer, n, depth), (group, pack) = rows.example.shape, FORMATS[name]
-    spare = -(depth // taps) % group
-    if spare or n % panel:
-        by_taps = draft.reshaped(rows, *outer, n, taps, depth // taps)
-        rows = draft.call("constant_pad_nd", by_taps, (0, spare, 0, 0, 0, -n % panel))
-    return pack(draft, draft.reshaped(rows, -1, panel, depth + taps * spare))
-
-
-def _interleaved(draft: Draft, panels: Value, run: int) -> Value:
-    """[panels, width, depth] as [panels, depth / run, width, run]."""
-    runs = draft.call("view", panels, (*panels.example.shape[:2], -1, run))
-    return draft.dense(draft.call("transpose.int", runs, 1, 2))
-
-
-def _float32(draft: Draft, panels: Value) -> Value:
-    return draft.dense(draft.call("transpose.int", draft.cast(panels, "float32"), 1, 2))
-
-
-def _bfloat16(draft: Draft, panels: Value) -> Value:
-    return _interleaved(draft, draft.cast(panels, "bfloat16"), 2)
-
-
-def _int8(draft: Draft, panels: Value) -> Value:
-    """Each group is whole multiples of its own step. One that is not finite has such a step."""
-    count, width, depth = panels.example.shape
-    groups = draft.call("view", draft.cast(panels, "float32"), (count, width, -1, GROUP))
-    most = draft.call("amax", draft.call("abs", groups), (-1,), True)
-    step = draft.call("clamp_min", draft.call("div.Tensor", most, 127), 1e-36)
-    steps = draft.cast(step, "bfloat16")
-    whole = draft.call("round", draft.call("div.Tensor", groups, draft.cast(steps, "float32")))
-    raised = draft.call("clamp", draft.call("add.Tensor", whole, 128), 0, 255)
-    terms = draft.call("view", draft.dense(draft.cast(raised, "uint8")), (count, width, depth))
-    blocks = (count, depth // GROUP, -1)
-    halves = draft.call("view", draft.dense(steps), (count, 2, width // 2, -1))
-    pairs = draft.call("view", draft.dense(draft.call("permute", halves, (0, 3, 2, 1))), blocks)
-    quads = draft.call("view", _interleaved(draft, terms, 4), blocks)
-    return draft.call("cat", (draft.call("view.dtype", pairs, Enum("uint8")), quads), -1)
+    # Of one weight, with its share of a group's step.
+    bits: float
+    # The `precision` that allows it.
+    precision: str
 
 
 FORMATS = {
-    "float32": Format(1, _float32),
-    "bfloat16": Format(GROUP, _bfloat16),
-    "int8": Format(GROUP, _int8),
+    "float32": Format(1, 32, "full"),
+    "bfloat16": Format(GROUP, 16, "bfloat16"),
+    "int8": Format(GROUP, 8.5, "int8"),
+    "int6": Format(GROUP, 6.5, "int4"),
+    "int5": Format(GROUP, 5.5, "int4"),
+    "int4": Format(GROUP, 4.5, "int4"),
 }
+
+
+class Packing(msgspec.Struct, frozen=True):
+    """How the next results of a prepare graph become one input of native code."""
+
+    layout: Tensor
+    parts: int = 1
+    # Without one, the result is taken as it is.
+    format: str | None = None
+    taps: int = 1
+
+
+def packed(draft: Draft, rows: Value, taps: int, panel: int, name: str) -> Value:
+    """`rows` is [..., n, taps * channels]. The result must be hoisted."""
+    parts = rows.args[0] if rows.op == "aten.cat.default" and len(rows.args) == 1 else ()
+    if rows.example.dim() != 2 or not parts or not all(_fills(part, panel) for part in parts):
+        parts = (rows,)
+    *outer, n, depth = rows.example.shape
+    sizes = math.prod(outer) * -(-n // panel), panel_bytes(depth, taps, panel, name)
+    example = torch.empty(sizes, dtype=torch.uint8, device="meta")
+    call = draft.call_as(example, PACK, *parts, format=name, taps=taps)
+    call.fixed = True
+    return call
+
+
+def panel_bytes(depth: int, taps: int, panel: int, name: str) -> int:
+    group, bits, _ = FORMATS[name]
+    return int((depth + taps * (-(depth // taps) % group)) * panel * bits / 8)
+
+
+def _fills(part: Value, panel: int) -> bool:
+    return part.example.dim() == 2 and len(part.example) % panel == 0

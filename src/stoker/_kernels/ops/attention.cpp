@@ -3,6 +3,9 @@
 
 #include <numeric>
 
+// beams.cpp, which a graph without caches may lack.
+extern "C" [[gnu::weak, gnu::visibility("default")]] int64_t stoker_repeats_of(stoker::Handle);
+
 namespace stoker {
 namespace {
 
@@ -96,6 +99,18 @@ void attend_in_blocks(const Attention& a) {
   });
 }
 
+// Rows of a batch that have one query each and equal keys become one row with several queries.
+void join_rows(Attention& a, int64_t count, int64_t (&strides)[4][3]) {
+  const auto join = [count](const int64_t*& given, int64_t* joined, bool has_queries) {
+    if (!given) return;
+    joined[0] = given[0] * count, joined[1] = given[1], joined[2] = given[has_queries ? 0 : 2];
+    given = joined;
+  };
+  join(a.qs, strides[0], true), join(a.ms, strides[1], true);
+  join(a.ks, strides[2], false), join(a.vs, strides[3], false);
+  a.batch /= count, a.length = count;
+}
+
 }  // namespace
 
 void attend(const Attend& call, Handle* out) {
@@ -103,6 +118,9 @@ void attend(const Attend& call, Handle* out) {
   Attention a = attention_of(call, allocate({batch, length, heads, sizes[3]}, out));
   if (batch * heads * length * a.size == 0) return;
   const bool decodes = length <= kFewRows && a.keys >= kLanes && a.size % kLanes == 0;
+  int64_t strides[4][3];
+  if (decodes && length == 1 && batch > 1 && !a.causal && stoker_repeats_of)
+    join_rows(a, std::gcd(stoker_repeats_of(call.key), stoker_repeats_of(call.value)), strides);
   const bool is_plain = !a.ms && !a.causal && !a.cap && a.format == kFloat32 && a.scale > 0;
   if (decodes) attend_to_cache(a);
   else if (is_plain && a.keys >= kLanes && length >= 2 * kPanel) attend_by_lanes(a);

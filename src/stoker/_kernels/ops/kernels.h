@@ -36,12 +36,21 @@ struct Window {
   Axis down, across;
 };
 
-// x is [m][depth], and the result [m][n]. A row whose byte in `live` is 0 becomes zeros.
+// x is [m][depth], and the result [m][n]. A row whose byte in `live` is 0 becomes zeros. If x is
+// sequences of `length` rows, one that equals the one before it is not multiplied again.
 struct Linear {
   Handle x, live;
+  int64_t length;
   Layer layer;
 };
 void linear(const Linear&, Handle* out);
+
+// The rows of x up to each of the int32 `ends` are multiplied by a weight of their own.
+struct Experts {
+  Handle x, ends;
+  Layer layer;
+};
+void experts(const Experts&, Handle* out);
 
 // [batch][m][depth] by [batch][depth][n], or by [batch][n][depth]. Only their rows are contiguous.
 struct Batched {

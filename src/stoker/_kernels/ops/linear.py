@@ -1,5 +1,6 @@
 """Products of matrices."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -19,8 +20,13 @@ from stoker._kernels.ops.turn import contiguous
 from stoker._torch.symbols import is_surely_contiguous, surely
 
 
-@declare("linear", f"Tensor Tensor? {LAYER}")
+@declare("linear", f"Tensor Tensor? SymInt {LAYER}")
 def _linear_result(x: Tensor, *fields: Any) -> Tensor:
+    return x.new_empty((x.shape[0], fields[5]))
+
+
+@declare("experts", f"Tensor Tensor {LAYER}")
+def _experts_result(x: Tensor, *fields: Any) -> Tensor:
     return x.new_empty((x.shape[0], fields[4]))
 
 
@@ -30,15 +36,29 @@ def _batched_result(x: Tensor, weight: Tensor, layout: int) -> Tensor:
 
 
 def _linear(x: Tensor, weight: Tensor, live: Tensor | None = None, **facts: Any) -> Any:
-    """The weight is [depth, n], unless its `layout` says that it is packed."""
+    """With `sequences`, x is the rows of that batch."""
+    require(live is None or live.numel() == x.shape[0])
+    length = 0
+    if (sequences := facts.get("sequences")) is not None:
+        require(sequences.shape[0] * (length := sequences.shape[1]) == x.shape[0])
+    return native.linear(contiguous(x), dense(live), length, *_layer(x, weight, facts))
+
+
+def _experts(x: Tensor, weight: Tensor, ends: Tensor, **facts: Any) -> Any:
+    require(ends.shape[0] == facts["count"])
+    return native.experts(contiguous(x), dense(ends), *_layer(x, weight, facts))
+
+
+def _layer(x: Tensor, weight: Tensor, facts: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The weight is [..., depth, n], unless its `layout` says that it is packed."""
     if "layout" in facts:
         layout, depth, n = facts["layout"], facts["depth"], facts["n"]
     else:
-        depth, n = weight.shape
-        layout = Layout.BY_OUTPUT if is_surely_contiguous(weight.t()) else Layout.BY_INPUT
-        weight = weight.t() if layout == Layout.BY_OUTPUT else weight
-    require(x.shape[1] == depth and (live is None or live.numel() == x.shape[0]))
-    return native.linear(contiguous(x), dense(live), *layer(weight, layout, facts, (x.shape[0], n)))
+        depth, n = weight.shape[-2:]
+        layout = Layout.BY_OUTPUT if is_surely_contiguous(weight.mT) else Layout.BY_INPUT
+        weight = weight.mT if layout == Layout.BY_OUTPUT else weight
+    require(x.shape[1] == depth)
+    return layer(weight, layout, facts, (x.shape[0], n))
 
 
 def _batched(x: Tensor, weight: Tensor) -> Any:
@@ -56,6 +76,6 @@ def _has_tokens(tensor: Tensor, live: Tensor, dim: int) -> Tensor:
     return tensor
 
 
-LINEAR, BATCHED = named(_linear), named(_batched)
+LINEAR, EXPERTS, BATCHED = named(_linear), named(_experts), named(_batched)
 # Its first operand, which has the tokens of the second along a dimension.
 HAS_TOKENS = named(_has_tokens)

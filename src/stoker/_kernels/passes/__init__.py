@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from stoker._graph import caches
 from stoker._graph.model import Graph, Tensor
 from stoker._kernels.draft import Draft
+from stoker._kernels.formats.table import Packing
 from stoker._kernels.library import PANELS
 from stoker._kernels.passes import (
     attention,
@@ -27,6 +29,7 @@ class Optimised(NamedTuple):
     graph: Graph
     # Under `freeze`, the graph that prepares the further inputs of the first.
     prepare: Graph | None = None
+    packings: tuple[Packing, ...] = ()
     # The least that the `precision` option has rounded any layer to.
     precision: str = "full"
 
@@ -83,6 +86,8 @@ def optimise(
             padding.skip_padding(draft)
         if hoists:
             reached = packing.prepack(draft, PANELS[platform], allowed)
+        if caches.role(graph) == "prompt":
+            products.skip_repeated_sequences(draft)
         neighbours.join_around_depthwise(draft)
-    prepare = hoist_weights(draft) if hoists else None
-    return Optimised(draft.finished(), prepare, reached)
+    prepare, packings = hoist_weights(draft) if hoists else (None, ())
+    return Optimised(draft.finished(), prepare, packings, reached)

@@ -8,13 +8,14 @@ from stoker._fx import names
 from stoker._graph import codec
 from stoker._graph.model import Graph, Scalar, Tensor
 from stoker._kernels.draft import Draft, Value, block_of, needed
+from stoker._kernels.formats.table import PACK, Packing
 
 # A result may be this much larger than what it is made from, or this many bytes.
 _GROWTH, _SMALL = 2, 1 << 20
 
 
-def hoist_weights(draft: Draft) -> Graph | None:
-    """The prepare graph. It takes the same inputs, and the draft takes its results as more."""
+def hoist_weights(draft: Draft) -> tuple[Graph | None, tuple[Packing, ...]]:
+    """The prepare graph, which takes the same inputs, and how its results become more of them."""
     before, weights, escaping = list(draft.calls), list(draft.inputs), draft.escaping()
     # Values made from nothing, such as masks, are cheaper to fuse than to keep.
     weighted = set(weights)
@@ -24,7 +25,8 @@ def hoist_weights(draft: Draft) -> Graph | None:
     sources: dict[Value, Value] = {}
 
     def as_input(call: Value) -> Value | None:
-        if not (call.fixed and call in weighted and _is_worth_keeping(call, escaping)):
+        is_kept = call.fixed and call in weighted and _is_worth_keeping(call, escaping)
+        if not is_kept and call.op != PACK:
             return None
         new = Value("", (), {}, call.example, fixed=True)
         sources[new] = call
@@ -38,16 +40,17 @@ def hoist_weights(draft: Draft) -> Graph | None:
     draft.rewrite(as_input)
     sources = {new: call for new, call in sources.items() if draft.uses[new]}
     if not sources:
-        return None
-    results = tuple(copies[call] for call in sources.values())
+        return None, ()
+    made = [copies[call] for call in sources.values()]
+    results = tuple(part for call in made for part in (call.args if call.op == PACK else [call]))
     calls = needed(list(copies.values()), results)
-    read = {operand for call in calls for operand in call.operands()}
+    read = {*results, *(operand for call in calls for operand in call.operands())}
     inputs = [spec if w in read else Scalar("none") for w, spec in zip(weights, draft.specs)]
-    specs = tuple(_spec(new.example) for new in sources)
+    packings = tuple(map(_packing, made))
     draft.inputs += sources
-    draft.specs += specs
-    body = block_of(weights, calls, results)
-    return Graph(codec.VERSION, draft.graph.default_dtype, (), tuple(inputs), body, specs)
+    draft.specs += (packing.layout for packing in packings)
+    body, free = block_of(weights, calls, results), (None,) * len(results)
+    return Graph(codec.VERSION, draft.graph.default_dtype, (), tuple(inputs), body, free), packings
 
 
 def _is_worth_keeping(call: Value, escaping: set[int]) -> bool:
@@ -59,5 +62,7 @@ def _is_worth_keeping(call: Value, escaping: set[int]) -> bool:
     return bool(call.example.nbytes <= max(limit, _SMALL))
 
 
-def _spec(example: torch.Tensor) -> Tensor:
-    return Tensor(names.enum_name(example.dtype), tuple(example.shape), example.stride())
+def _packing(call: Value) -> Packing:
+    example = call.example
+    layout = Tensor(names.enum_name(example.dtype), tuple(example.shape), example.stride())
+    return Packing(layout, len(call.args), **call.kwargs) if call.op == PACK else Packing(layout)

@@ -5,13 +5,14 @@ from collections.abc import Hashable
 import torch
 
 from stoker._kernels.draft import Draft, Value
-from stoker._kernels.formats.table import packed
+from stoker._kernels.formats.table import FORMATS, packed
 from stoker._kernels.ops.convolve import CONVOLVE, axes
 from stoker._kernels.ops.declare import DTYPES, Layout
-from stoker._kernels.ops.linear import LINEAR
+from stoker._kernels.ops.linear import EXPERTS, LINEAR
 from stoker._kernels.ops.recurrent import RECUR, RNN
 from stoker._kernels.passes import rounding
 from stoker._kernels.passes.products import LEAST_WEIGHTS
+from stoker._protocol.options import PRECISIONS
 
 # Below these, Winograd's transforms cost more than they save.
 _LEAST_CHANNELS, _LEAST_PIXELS = 32, 36
@@ -69,13 +70,14 @@ def _by_output(draft: Draft, call: Value) -> Value:
 
 def prepack(draft: Draft, panel: int, precision: str) -> str:
     """Each weight in the order in which its kernel reads it. Gives the precision that results."""
-    reached = "full"
+    reached, attended = {"full"}, rounding.attended(draft)
 
-    def chosen(weight: Value, n: int, channels: int, allowed: str = precision) -> str:
-        nonlocal reached
-        found = rounding.format_for(weight, n, channels, allowed)
+    def chosen(
+        weight: Value, n: int, channels: int, allowed: str = precision, bits: int = 8
+    ) -> str:
+        found = rounding.format_for(weight, n, channels, allowed, bits)
         if found != rounding.exact_format(weight, channels):
-            reached = found
+            reached.add(FORMATS[found].precision)
         return found
 
     def recurrent(call: Value) -> Value | None:
@@ -92,13 +94,15 @@ def prepack(draft: Draft, panel: int, precision: str) -> str:
     def rule(call: Value) -> Value | None:
         if call.op == RNN:
             return recurrent(call)
-        if call.op not in (LINEAR, CONVOLVE) or not call.args[1].fixed:
+        if call.op not in (LINEAR, EXPERTS, CONVOLVE) or not call.args[1].fixed:
             return None
         weight, layout, taps = call.args[1], Layout.PACKED, 1
-        if call.op == LINEAR:
+        if call.op != CONVOLVE:
             allowed = precision if weight.example.numel() >= LEAST_WEIGHTS else "full"
-            rows = _by_output(draft, call)
-            name = chosen(rows, len(rows.example), call.kwargs["depth"], allowed)
+            is_one = call.op == LINEAR
+            rows = _by_output(draft, call) if is_one else draft.call("transpose.int", weight, 1, 2)
+            n, depth = rows.example.shape[-2:]
+            name = chosen(rows, n, depth, allowed, rounding.bits_for(n, depth, call in attended))
         else:
             groups, (n, channels, height, width) = call.kwargs["groups"], weight.example.shape
             name = chosen(weight, n // groups, channels)
@@ -114,10 +118,10 @@ def prepack(draft: Draft, panel: int, precision: str) -> str:
         if name == "int8" and rounding.has_no_sign(call.args[0]):
             facts["no_sign"] = True
         ready = packed(draft, rows, taps, panel, name)
-        return draft.call_as(call.example, call.op, call.args[0], ready, **facts)
+        return draft.call_as(call.example, call.op, call.args[0], ready, *call.args[2:], **facts)
 
     draft.rewrite(rule)
-    return reached
+    return max(reached, key=PRECISIONS.index)
 
 
 def _suits_winograd(call: Value, panel: int) -> bool:

@@ -11,7 +11,7 @@ import torch
 from stoker._fx import names
 from stoker._kernels.draft import Draft, Value
 from stoker._kernels.ops.declare import DTYPES, Layout
-from stoker._kernels.ops.linear import BATCHED, LINEAR
+from stoker._kernels.ops.linear import BATCHED, EXPERTS, LINEAR
 
 # Smaller products gain nothing, and keep the BLAS's very bits.
 LEAST_WEIGHTS, LEAST_WORK = 128 * 128, 1 << 21
@@ -57,6 +57,8 @@ def lower_products(draft: Draft, target: Target, measures: bool) -> None:
         return is_packed or not target.timings.blas_is_faster(target.platform, m, n, depth, layout)
 
     def rule(call: Value) -> Value | None:
+        if call.op == "aten._grouped_mm.default":
+            return _experts(draft, call)
         if call.kwargs or call.fixed:
             return None
         if call.op == "aten.bmm.default" and call.is_float32(3) and is_worth(call, call.args[1]):
@@ -78,3 +80,29 @@ def lower_products(draft: Draft, target: Target, measures: bool) -> None:
         return draft.cast(result, dtype)
 
     draft.rewrite(rule)
+
+
+def _experts(draft: Draft, call: Value) -> Value | None:
+    if len(call.args) != 3 or call.kwargs or call.fixed or not is_taken(call, 2):
+        return None
+    x, weight, ends = call.args
+    if not (is_taken(x, 2) and is_taken(weight, 3) and weight.fixed and ends):
+        return None
+    # Eager pads its rows to 16 bytes.
+    if not (ends.is_one_of([torch.int32], 1) and call.example.is_contiguous()):
+        return None
+    (count, depth, n), dtype = weight.example.shape, names.enum_name(weight.example.dtype)
+    operands = draft.cast(x, "float32"), weight, ends
+    facts = {"count": count, "n": n, "depth": depth, "format": dtype}
+    result = draft.call_as(call.example.float(), EXPERTS, *operands, **facts)
+    return draft.cast(result, names.enum_name(call.example.dtype))
+
+
+def skip_repeated_sequences(draft: Draft) -> None:
+    """In the layers that read a batch of sequences as it was given, as cross-attention does."""
+    for call in draft.calls:
+        x = call.args[0] if call.op == LINEAR else None
+        while x and x.op in ("aten._to_copy.default", "aten.view.default"):
+            x = x.args[0]
+        if x and not x.op and is_taken(x, 3) and x.example.shape[2] == call.kwargs["depth"]:
+            call.kwargs["sequences"] = x

@@ -19,7 +19,7 @@ from stoker._background.tasks import COMPUTE, Task, runner
 from stoker._fx import interpret
 from stoker._graph import expr, model
 from stoker._log import warn_once
-from stoker._native import pages
+from stoker._native import mapped, pages
 from stoker._native.frozen import NotPrepared, Observer
 from stoker._native.variants import OTHER_LAYOUT, Loaded, Symbols, Variants
 from stoker._report import ledger
@@ -197,7 +197,8 @@ class Checker:
         args: Any = example.inputs()
         if self.variants.table.closed or args is None:
             return None
-        uncompiled = interpret.Uncompiled(self.graph.body, _GivingWay())
+        weights = [args[place] for place in example.lasting] if loaded.frozen else []
+        uncompiled = interpret.Uncompiled(self.graph.body, _InBackground(weights))
         written = model.mutated_inputs(self.graph)
 
         def inputs() -> list[Any]:
@@ -262,14 +263,23 @@ def _is_argument(spec: object) -> bool:
     return isinstance(spec, model.Tensor) and spec.role == "argument"
 
 
-class _GivingWay(interpret.Lowering):
+class _InBackground(interpret.Lowering):
+    """Gives way to calls, and keeps no more of a checkpoint in memory than one operator reads."""
+
+    def __init__(self, weights: Sequence[Any]) -> None:
+        self._weights = {id(weight) for weight in weights}
+
+    def _read(self, arg: Any) -> Any:
+        alias = mapped.alias(arg) if id(arg) in self._weights else None
+        return arg if alias is None else alias
+
     def function(self, node: model.Node) -> Callable[..., Any]:
         runner.give_way()
         function = super().function(node)
 
         def step(*args: Any, **kwargs: Any) -> Any:
             runner.give_way()
-            return function(*args, **kwargs)
+            return function(*map(self._read, args), **kwargs)
 
         return step
 

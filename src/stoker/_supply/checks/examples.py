@@ -7,7 +7,7 @@ import torch
 
 from stoker._fx import names
 from stoker._graph import model, ops
-from stoker._graph.model import Graph, Tensor
+from stoker._graph.model import Graph
 from stoker._native import overlap
 from stoker._native.weights import WeakWeights
 
@@ -20,7 +20,7 @@ class Example:
 
     def __init__(self, graph: Graph, symbols: tuple[int, ...], args: Sequence[Any]) -> None:
         self.symbols = symbols
-        self.lasting = lasting_places(graph)
+        self.lasting = model.lasting_places(graph)
         self._weights = WeakWeights((place, args[place]) for place in self.lasting)
         self._args = detached(graph, args)
 
@@ -45,16 +45,9 @@ def runs_unnoticed(graph: Graph) -> bool:
     return not effects and model.device_of(graph) == "cpu"
 
 
-def lasting_places(graph: Graph) -> list[int]:
-    """The weights that the graph only reads."""
-    written = model.mutated_inputs(graph)
-    specs = ((at, spec) for at, spec in enumerate(graph.inputs) if isinstance(spec, Tensor))
-    return [at for at, spec in specs if spec.role != "argument" and at not in written]
-
-
 def detached(graph: Graph, args: Sequence[Any]) -> list[Any] | None:
     """The inputs, with None for lasting weights and copies of the other tensors."""
-    lasting = set(lasting_places(graph))
+    lasting = set(model.lasting_places(graph))
     given = [None if place in lasting else arg for place, arg in enumerate(args)]
     places = [place for place, arg in enumerate(given) if torch.is_tensor(arg)]
     try:

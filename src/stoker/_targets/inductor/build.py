@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stoker._errors import describe
-from stoker._graph import codec, expr
+from stoker._graph import caches, codec, expr
 from stoker._graph.model import Block, Graph, Node, Ref, Tensor
 from stoker._kernels import passes
 from stoker._protocol import options, platform
@@ -33,11 +33,13 @@ def build(graph: Graph, request: BuildRequest) -> Built:
     assumed, (manifest, code, optimised) = symbolic.for_any_size(
         graph, request.hints, lambda hints: _generate(graph, hints, request)
     )
-    library = toolchain.compile_library(code, request.platform)
+    packs = any(packing.format for packing in optimised.packings)
+    library = toolchain.compile_library(code, request.platform, packs)
     blobs = {"library": library, "manifest": codec.pack(manifest)}
     if optimised.prepare:
         blobs["prepare"] = codec.pack(optimised.prepare)
-    if optimised.prepare or "stoker::append(" in code:
+        blobs["packings"] = codec.pack(optimised.packings)
+    if optimised.prepare or "stoker::append(" in code or caches.role(graph):
         blobs["storages"] = toolchain.storage_library(request.platform)
     if optimised.precision != "full":
         blobs["precision"] = optimised.precision.encode()

@@ -30,6 +30,9 @@ class Runtime:
         self.run = entry(torch.Tensor)
         self._handle = library._handle
 
+    def address(self, function: str) -> int:
+        return int(_ctypes.dlsym(self._handle, function))
+
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit a daemon thread may still be inside.
         if not exiting() and hasattr(self, "_handle"):
@@ -38,8 +41,9 @@ class Runtime:
 
 
 class Storages:
-    """growth.cpp and marks.cpp. The first copy that comes serves every graph, and stays."""
+    """beams.cpp, growth.cpp and marks.cpp. The first copy serves every graph, and stays."""
 
+    note_repeats: Callable[[torch.Tensor], None]
     marks: Callable[[list[torch.Tensor]], bytes]
     checksum: Callable[[torch.Tensor, int, int], int]
 
@@ -54,7 +58,9 @@ class Storages:
         marks.argtypes, marks.restype = (ctypes.py_object,), ctypes.py_object
         checksum.argtypes = (ctypes.py_object, ctypes.c_int64, ctypes.c_int64)
         checksum.restype = ctypes.c_uint64
-        cls.marks, cls.checksum = marks, checksum
+        note = library["stoker_note_repeats"]
+        note.argtypes, note.restype = (ctypes.py_object,), None
+        cls.note_repeats, cls.marks, cls.checksum = note, marks, checksum
 
 
 def runtime(data: bytes) -> Runtime:

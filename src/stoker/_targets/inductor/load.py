@@ -9,7 +9,7 @@ import numpy
 import torch
 
 from stoker._fx import attention, interpret
-from stoker._graph import codec, model
+from stoker._graph import caches, codec, model
 from stoker._graph.expr import Sym, evaluate
 from stoker._graph.model import Graph, Int, Tensor
 from stoker._targets import Artifact, NativeError, Run
@@ -34,6 +34,7 @@ def load(graph: Graph, blobs: Mapping[str, bytes], replays: bool) -> Artifact:
         library = cuda.Launcher(library, graph, manifest, blobs["model"], replays)
     sites = [_site(site) for site in manifest.sites]
     arrange = arranger(manifest)
+    started = caches.started(graph) if "storages" in blobs else ()
     outputs = (len(manifest.fresh), *manifest.fresh)
     given = (len(graph.symbols), *map(Sym, range(len(graph.symbols))), len(graph.inputs))
     table_for = _table_maker([*given, *_rows(graph, launched="model" in blobs), *outputs])
@@ -47,7 +48,10 @@ def load(graph: Graph, blobs: Mapping[str, bytes], replays: bool) -> Artifact:
         def run(args: list[Any]) -> Sequence[Any] | None:
             results = library.run(args, table, run_site)
             if type(results) is list:
-                return results if arrange is None else arrange(args, results)
+                results = results if arrange is None else arrange(args, results)
+                for place in started:
+                    libraries.Storages.note_repeats(results[place])
+                return results
             if results is None:
                 return None
             raise NativeError(results)

@@ -38,11 +38,12 @@ _CAPABILITIES = {
     "x86-64-v4": "-DCPU_CAPABILITY_AVX512",
     "armv8-a": "-DCPU_CAPABILITY_NEON -DAT_BUILD_ARM_VEC256_WITH_SLEEF",
 }
-_RUNTIME = ("runtime.o", "growth.o", "marks.o")
+_STORAGES = ("beams.o", "growth.o", "marks.o")
+_RUNTIME = ("runtime.o", *_STORAGES)
 # Each shared library's objects, and what it is linked with.
 _SHARED_LIBRARIES = {
     "runtime.so": (("runtime.o",), (*_LINKING, *_LIBRARIES)),
-    "storages.so": (("growth.o", "marks.o"), (*_LINKING, *_LIBRARIES)),
+    "storages.so": (_STORAGES, (*_LINKING, *_LIBRARIES)),
     "product.so": (tuple(f"{name}.o" for name in library.PRODUCT), ("-shared",)),
     "rounded.so": (tuple(f"{name}.o" for name in library.PRODUCT + library.ROUNDED), ("-shared",)),
 }
@@ -61,9 +62,9 @@ _PRODUCTS = {
 _MARK_SECONDS = 600
 
 
-def compile_library(source: str, platform: str) -> bytes:
+def compile_library(source: str, platform: str, packs: bool) -> bytes:
     """Builds in the current folder. Its paths stay out of the library, which is reproducible."""
-    objects = (*(f"{name}.o" for name in library.needed_by(source)), "runtime.o")
+    objects = (*(f"{name}.o" for name in library.needed_by(source, packs)), "runtime.o")
     folder = _with(platform, "prelude.h.gch", *objects)
     Path("graph.cpp").write_text(source)
     _run(

@@ -303,7 +303,10 @@ class Reads:
             self.about_gpus = name
 
     def _constant_call(self, _: Any, function: Any, *rest: Any, result: Any) -> None:
-        self._repeat(function, rest[1], rest[2])
+        # Dynamo looks through a cache, which is what has the name and what eager calls.
+        named: Any = getattr(function, "__globals__", {}).get(function.__name__)
+        is_cached = hasattr(named, "cache_info") and named.__wrapped__ is function
+        self._repeat(named if is_cached else function, rest[1], rest[2])
 
     def _repeat(self, function: Any, args: Any, kwargs: Any) -> None:
         what = f"the result of {function.__name__}"

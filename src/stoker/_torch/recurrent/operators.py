@@ -125,6 +125,15 @@ def _differentiable(x: Tensor, h: Tensor, c: Tensor | None, weights: Any) -> lis
     return [x, h, *([] if c is None else [c]), *weights]
 
 
+def _scan(factors: Tensor, terms: Tensor) -> Tensor:
+    """Each state is the one before it times its factor, plus its term."""
+    states = terms.clone(memory_format=torch.contiguous_format)
+    for before, factor, state in zip(states, factors[1:], states[1:]):
+        state += factor * before
+    return states
+
+
+_define("scan(Tensor factors, Tensor terms) -> Tensor", _scan, lambda _, x: x.new_empty(x.shape))
 _define("sized(Tensor count) -> Tensor", _sized, _sized_fake)
 _define(
     "pack(Tensor x, Tensor lengths, SymInt rows, SymInt steps) -> (Tensor, Tensor)",

@@ -9,11 +9,12 @@ import torch
 from torch._dynamo import exc, variables
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.user_defined import UserDefinedTupleVariable
+from torch._higher_order_ops.associative_scan import associative_scan
 from torch.nn.utils import rnn
 
 from stoker._torch import versions
 from stoker._torch.patches import applied, patching, replaced
-from stoker._torch.recurrent import standins
+from stoker._torch.recurrent import scans, standins
 
 _FUNCTIONS: dict[Any, Any] = {
     rnn.pack_padded_sequence: standins.pack_padded_sequence,
@@ -61,6 +62,12 @@ def in_dynamo() -> Iterator[None]:
             function = variables.UserFunctionVariable(standins.forward)  # type: ignore[arg-type]
         elif code in _BY_CODE:
             function = variables.UserFunctionVariable(_BY_CODE[code])
+        elif code is associative_scan.__code__:
+            probe = variables.UserFunctionVariable(scans.probe)  # type: ignore[arg-type]
+            probed = inline(tx, probe, args, kwargs).items
+            if scans.is_linear([each.as_proxy().node for each in probed if each.is_tensor()]):
+                tx.output.tracing_context.traced_code.append(code)
+                function = variables.UserFunctionVariable(scans.linear)  # type: ignore[arg-type]
         elif code is standins.remember_batch.__code__:
             batches[args[0].as_proxy().node] = args[1]
             return none

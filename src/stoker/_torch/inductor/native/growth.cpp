@@ -1,63 +1,22 @@
 // Extending a tensor without copying it.
 //
 // The dimension that grows lies outermost, and the memory has room past the storage's end. The
-// longer tensor gets a storage of its own over the same block. Before torch hands out an address to
-// write to, it calls `separate`, so no storage ever sees a write to another.
-#include <ATen/EmptyTensor.h>
-#include <ATen/core/Tensor.h>
-#include <c10/core/CPUAllocator.h>
-
-#include <cstring>
-#include <memory>
-
+// longer tensor gets a storage of its own over the same block.
 #include "abi.h"
-#include "storages.h"
+#include "shares.h"
+
+using namespace stoker;
 
 namespace {
 
 // Room is left for an eighth more positions, and for at least this many.
 constexpr int64_t kLeastRoom = 32;
 
-struct Block {
-  c10::DataPtr memory;
-  // Only a storage of `used` bytes may take the room, so a second continuation finds none.
-  size_t used, capacity;
-};
-
-// What a storage owns. It keeps the block beside its own copy, since a thread may be reading that.
-struct Share {
-  std::shared_ptr<Block> block;
-  bool is_separate = false;
-  c10::DataPtr copy;
-};
-
-void release(void* share) { delete static_cast<Share*>(share); }
-
-// Null once the storage has been given other memory, as `resize_` does.
-Share* share_of(const c10::StorageImpl& storage) {
-  return storage.data_ptr().cast_context<Share>(release);
-}
-
-void separate(c10::StorageImpl* storage) {
-  const stoker::Locked locked;
-  Share* share = share_of(*storage);
-  if (!share || share->is_separate) return;
-  if (share->block.use_count() > 1) {
-    share->copy = c10::GetCPUAllocator()->allocate(storage->nbytes());
-    std::memcpy(share->copy.get(), storage->data(), storage->nbytes());
-    // Both addresses stay valid, and hold the same bytes, so a reader may see either.
-    c10::DataPtr& memory = storage->_mutable_data_ptr_no_checks();
-    memory.release_context();
-    memory = {share->copy.get(), share, release, c10::kCPU};
-  }
-  share->is_separate = true;
-}
-
 // The storage's block, if its room can be had for this many bytes in all.
 std::shared_ptr<Block> take_room(const c10::StorageImpl& storage, size_t bytes) {
-  const stoker::Locked locked;
+  const Locked locked;
   const Share* share = share_of(storage);
-  if (!share || share->is_separate) return {};
+  if (!share) return {};
   Block& block = *share->block;
   if (block.used != storage.nbytes() || bytes > block.capacity) return {};
   block.used = bytes;
@@ -106,14 +65,7 @@ void stoker::append(AtenTensorHandle start, AtenTensorHandle end, int64_t dim, A
   }
   char* memory = static_cast<char*>(block->memory.get());
   write(more, memory + offset * term + before * each, strides);
-  auto storage = c10::make_intrusive<c10::StorageImpl>(
-      c10::StorageImpl::use_byte_size_t(), offset * term + after * each,
-      c10::DataPtr(memory, new Share{std::move(block), !kHasHooks}, release, c10::kCPU),
-      c10::GetCPUAllocator(), true);
-  set_hook(*storage, separate);
-
-  at::Tensor result = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(std::move(storage)), c10::DispatchKeySet(c10::DispatchKey::CPU), past.dtype());
+  at::Tensor result = tensor_over(std::move(block), offset * term + after * each, past.dtype());
   result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   *out = reinterpret_cast<AtenTensorHandle>(new at::Tensor(std::move(result)));
 }

@@ -1,4 +1,4 @@
-// What growth.cpp and marks.cpp share: torch's hook on a storage, and a lock.
+// torch's hook on a storage, and the lock for what such hooks change.
 #pragma once
 #include <c10/core/StorageImpl.h>
 #include <pthread.h>
