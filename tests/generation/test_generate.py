@@ -64,6 +64,13 @@ def test_two_builds_serve_every_batch_and_length(family, server):
     model, compiled = models(family)
     for sizes in ((1, 7), (3, 12), (2, 90), (8, 4)):
         assert_same_tokens(model, compiled, prompt(*sizes), max_new_tokens=40)
+    # From here on, `isin` of a vocabulary is stoker's.
+    words = torch.arange(-50, 2000).flip(0)
+    for some in ([], [0, 7, 7, 1999, 3000], [-3, 5], [2**40, 5]):
+        found = torch.tensor([word in some for word in words.tolist()])
+        for invert in (False, True):
+            some = torch.as_tensor(some, dtype=torch.int64)
+            assert torch.equal(torch.isin(words, some, invert=invert), found != invert)
 
     class Collector(list):
         put, end = list.append, lambda _: None

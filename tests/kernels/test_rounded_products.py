@@ -24,7 +24,7 @@ from stoker._targets.inductor import toolchain
 HOST = platform.host_platforms()[0]
 FORMATS = {name: number for number, name in enumerate(table.FORMATS)}
 # The relative error of rounding normally distributed weights.
-NARROW = {"int6": 0.019, "int5": 0.036, "int4": 0.072}
+NARROW = {"int6": 0.019, "int5": 0.036, "int4": 0.073}
 pytestmark = pytest.mark.skipif(HOST not in PANELS, reason="needs AVX2")
 
 

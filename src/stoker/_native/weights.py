@@ -19,8 +19,8 @@ _MARK = 24
 _SWEEP_SECONDS, _EXPOSED_RATE, _OTHER_RATE = 1.0, 350e6, 70e6
 # It may read this much at any call.
 _PIECE = 1 << 18
-# Asking whether a mapped weight was written to is this many times as quick as reading it.
-_ASKING = 32
+# Asking whether a mapped weight was written to counts as reading at least this much.
+_ASKING = 4 << 20
 
 
 def checksum(weight: torch.Tensor) -> int:
@@ -84,7 +84,7 @@ class _Sweep:
             turn, start, found = self._at
             place, size = self._sizes[turn % len(self._sizes)]
             if checksums[place] < 0:
-                self._due, self._at = self._due - _PIECE - size / _ASKING, (turn + 1, 0, 0)
+                self._due, self._at = self._due - max(_ASKING, size / 8), (turn + 1, 0, 0)
                 if checksum(weights[place]) != checksums[place]:
                     return False
                 continue

@@ -101,6 +101,9 @@ inline Bits field(Bits lanes, int shift, int width) {
   return __builtin_bit_cast(Vec, both);
 }
 
+// Whether memory delivers two streams that are fetched far ahead faster than many.
+inline bool likes_few_streams() { return false; }
+
 // Whether add_bytes and add_pairs are quick on this host.
 inline bool has_bytes() { return false; }
 inline bool has_pairs() { return has_bytes(); }

@@ -128,6 +128,9 @@ inline Vec narrowed(Vec first, Vec second) {
   return both;
 }
 
+// On a Zen 5, two streams read 1.5 times as fast as eight.
+inline bool likes_few_streams() { return kLanes == 16 && __builtin_cpu_is("amd"); }
+
 inline bool has_bytes() {
   return kLanes == 16 ? __builtin_cpu_supports("avx512vnni") : __builtin_cpu_supports("avxvnni");
 }

@@ -8,7 +8,7 @@ namespace stoker {
 namespace {
 
 using Bytes = Int8<true>;
-constexpr int kStreams = 6;
+constexpr int kStreams = 4;
 
 template <int kBits>
 void expand(const float* block, int64_t count, float* to) {
@@ -29,6 +29,7 @@ void expand(const float* block, int64_t count, float* to) {
 template <int kBits, void add(Bits&, Bits, Bits)>
 void add_streams(const Bytes::Group* x, int64_t groups, const float* w, int64_t apart, int streams, float* totals) {
   constexpr int kBlock = kLanes + kBits * kPanel;
+  const int reach = reach_of(streams);
   for (; groups--; x++, w += kBlock) {
     // The offset is -128 times the sum of x's terms.
     const Vec less = splat(int32_t(x->offset) >> 7), step = splat(x->step);
@@ -38,7 +39,7 @@ void add_streams(const Bytes::Group* x, int64_t groups, const float* w, int64_t 
     for (int stream = 0; stream < streams; stream++) {
       const float* block = w + stream * apart;
 #pragma GCC unroll 16
-      for (int at = 0; at < kBlock; at += 16) __builtin_prefetch(block + at + 256);
+      for (int at = 0; at < kBlock; at += 16) __builtin_prefetch(block + at + reach);
       const Bits codes = (Bits)load(block);
 #pragma GCC unroll 2
       for (int half = 0; half < 2; half++) {

@@ -71,20 +71,24 @@ Bits as_narrow(const float* terms, float* half) {
   for (int tried = -kSmaller; tried <= kLarger; tried++) {
     const Bits unit = middle + uint32_t(tried) * kNext;
     const Vec step = (Vec)unit * (kApart / kUnitBias), inverse = 1 / step;
-    const Vec centred = nearest((kTop - (high + low) * inverse) * (kApart / 2));
-    Vec zeros[3], errors[3] = {};
-#pragma GCC unroll 3
-    for (int at = 0; at < 3; at++) zeros[at] = clamped(centred + float(at - 1), kLeastZero, kMostZero) / kApart;
+    const Vec centred = nearest((kTop - (high + low) * inverse) * (kApart / 2) - 0.5f);
+    Vec zeros[2], errors[2] = {};
 #pragma GCC unroll 2
+    for (int at = 0; at < 2; at++) zeros[at] = clamped(centred + float(at), kLeastZero, kMostZero) / kApart;
+#pragma GCC unroll 4
     for (int k = 0; k < kGroup; k++)
-#pragma GCC unroll 3
-      for (int at = 0; at < 3; at++) {
+#pragma GCC unroll 2
+      for (int at = 0; at < 2; at++) {
         const Vec exact = fma(load(terms + k * kPanel), inverse, zeros[at]);
-        const Vec off = nearest(clamped(exact, 0, kTop)) - exact;
+        // As products, since the units that add are the busy ones.
+        Vec raised = splat(kRound), level = splat(-kRound);
+        add_product(raised, clamped(exact, 0, kTop), splat(1));
+        add_product(level, raised, splat(1));
+        const Vec off = level - exact;
         errors[at] = fma(off, off, errors[at]);
       }
-#pragma GCC unroll 3
-    for (int at = 0; at < 3; at++) {
+#pragma GCC unroll 2
+    for (int at = 0; at < 2; at++) {
       const Vec error = errors[at] * step * step;
       const Ints is_better = error < least;
       least = is_better ? error : least, best_unit = is_better ? unit : best_unit;
@@ -109,7 +113,7 @@ Bits as_narrow(const float* terms, float* half) {
 }
 
 constexpr Bits (*kRounders[])(const float*, float*) = {
-    nullptr, as_bfloat16, as_int8, as_narrow<6, 1, 2>, as_narrow<5, 2, 2>, as_narrow<4, 4, 2>};
+    nullptr, as_bfloat16, as_int8, as_narrow<6, 1, 1>, as_narrow<5, 2, 1>, as_narrow<4, 4, 1>};
 
 }  // namespace
 

@@ -65,7 +65,7 @@ struct Bfloat16 {
       for (int p = 0; p < P; p++)
 #pragma GCC unroll 2
         for (int which = 0; which < (kPairs ? 1 : 2); which++) {
-          if (P > 1 && !which) fetch_in_stream(w + p * apart);
+          if (P > 1 && !which) fetch_in_stream<P>(w + p * apart);
           Vec left = load(w + p * apart), right = load(w + p * apart + kLanes);
           if (!kPairs) left = of_pairs(left, which), right = of_pairs(right, which);
 #pragma GCC unroll 8
@@ -186,8 +186,8 @@ struct Int8 {
 #pragma GCC unroll 8
         for (int p = 0; p < P; p++) {
           const float* quads = w + p * apart + kLanes + (kBytes ? k : k / 2) * kPanel;
-          if (P > 1 && (kBytes || k % 2 == 0)) fetch_in_stream(quads);
-          if (P > 1 && k == 0) fetch_in_stream(quads - kLanes);
+          if (P > 1 && (kBytes || k % 2 == 0)) fetch_in_stream<P>(quads);
+          if (P > 1 && k == 0) fetch_in_stream<P>(quads - kLanes);
           Bits left = (Bits)load(quads), right = (Bits)load(quads + kLanes);
           if (!kBytes) left = of_bytes(left, k % 2), right = of_bytes(right, k % 2);
           if (kUnsigned) left ^= 0x80808080, right ^= 0x80808080;

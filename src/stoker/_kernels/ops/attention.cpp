@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-// beams.cpp, which a graph without caches may lack.
+// search.cpp, which a graph without caches may lack.
 extern "C" [[gnu::weak, gnu::visibility("default")]] int64_t stoker_repeats_of(stoker::Handle);
 
 namespace stoker {

@@ -212,7 +212,7 @@ void streams(const Product& p, int64_t panel, int64_t apart) {
       const Vec value = splat(p.x[k]);
 #pragma GCC unroll 16
       for (int i = 0; i < 2 * P; i++) {
-        if (i % 2 == 0) fetch_in_stream(w + i / 2 * size + k * kPanel);
+        if (i % 2 == 0) fetch_in_stream<P>(w + i / 2 * size + k * kPanel);
         add_product(sums[i], value, load(w + i / 2 * size + k * kPanel + i % 2 * kLanes));
       }
     }

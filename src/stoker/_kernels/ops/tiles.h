@@ -26,15 +26,18 @@ struct Ahead {
 };
 
 // One row reads several panels side by side, since memory delivers several streams faster than
-// one. Each stream goes on into the next panel, and is fetched this far ahead.
+// one. Each stream goes on into the next panel, and the fewer they are, the further ahead it is fetched.
+constexpr int reach_of(int streams) { return streams > 2 ? 160 : 768; }
+
+template <int P>
 [[gnu::always_inline]] inline void fetch_in_stream(const float* at) {
-  for (int line = 0; line < kLines; line++) __builtin_prefetch(at + 160 + 16 * line);
+  for (int line = 0; line < kLines; line++) __builtin_prefetch(at + reach_of(P) + 16 * line);
 }
 
 // Calls task<P>(panel, apart) for P panels at a time. What is left over takes fewer streams.
 template <int P, typename Task>
 void in_streams(Range panels, const Task& task) {
-  const int64_t apart = (panels.end - panels.begin) / P;
+  const int64_t apart = P > 2 && likes_few_streams() ? 0 : (panels.end - panels.begin) / P;
   for (int64_t at = 0; at < apart; at++) task.template operator()<P>(panels.begin + at, apart);
   if constexpr (P > 1) in_streams<P / 2>({panels.begin + apart * P, panels.end}, task);
 }

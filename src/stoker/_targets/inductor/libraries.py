@@ -41,7 +41,7 @@ class Runtime:
 
 
 class Storages:
-    """beams.cpp, growth.cpp and marks.cpp. The first copy serves every graph, and stays."""
+    """search.cpp, growth.cpp and marks.cpp. The first copy serves every graph, and stays."""
 
     note_repeats: Callable[[torch.Tensor], None]
     marks: Callable[[list[torch.Tensor]], bytes]
