@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import itertools
 import shutil
 import subprocess
 import sys
@@ -12,7 +11,8 @@ from statistics import geometric_mean
 from benchmarks import client
 from benchmarks.architectures import FAMILIES
 from benchmarks.fleet import fleet
-from benchmarks.harness import Lab, laboratory, median, spread, table
+from benchmarks.harness import Lab, laboratory, median, quartiles, spread, table
+from benchmarks.language import generate, int4, speech
 from benchmarks.models import MINILM, MPNET, SMOLLM2, SUITE
 from benchmarks.programs import PROGRAMS
 from benchmarks.training import STEPS
@@ -141,7 +141,7 @@ def steady(lab: Lab, options: argparse.Namespace) -> None:
         contenders = list(dict.fromkeys(["eager", "stock", *options.contender]))
     for name in options.model or (*SUITE, "MiniLM 16x128 dynamic", "distilgpt2 decode step"):
         for threads, times in lab.probe("steady", name, contenders).items():
-            rows.append({"model": name, "threads": threads, **_quartiles(times)})
+            rows.append({"model": name, "threads": threads, **quartiles(times)})
             found.append(times)
     table("Steady latency, in milliseconds", rows)
     gains = {
@@ -164,7 +164,7 @@ def families(lab: Lab, options: argparse.Namespace) -> None:
                 "`freeze` over the fastest peer": best / times["freeze"][1],
             }
             gains.append(gain)
-            cells = _quartiles(times) | {what: f"{x:.2f}x" for what, x in gain.items()}
+            cells = quartiles(times) | {what: f"{x:.2f}x" for what, x in gain.items()}
             rows.append({"model": name, "threads": threads} | cells)
     table("Families of models, in milliseconds", rows)
     means = {what: f"{geometric_mean(each[what] for each in gains):.2f}x" for what in gains[0]}
@@ -183,7 +183,7 @@ def precision(lab: Lab, options: argparse.Namespace) -> None:
         blank = dict.fromkeys(() if options.contender else CONTENDERS, "")
         for threads, found in lab.probe("precision.steady", name, contenders).items():
             limits = {f"{form} limit": f"{ms:.1f}" for form, ms in found["limits"].items()}
-            rows.append({"model": name, "threads": threads} | blank | _quartiles(found["times"]))
+            rows.append({"model": name, "threads": threads} | blank | quartiles(found["times"]))
             rows[-1] |= limits
             gains["decode steps" if name in steps else "others"].append(found["times"])
         cosines.append(
@@ -194,49 +194,6 @@ def precision(lab: Lab, options: argparse.Namespace) -> None:
     for kind, found in gains.items():
         means = {n: geometric_mean(t["freeze"][1] / t[n][1] for t in found) for n in found[0]}
         table(f"Speed-up over `freeze`: {kind}", [{n: f"{m:.2f}x" for n, m in means.items()}])
-
-
-def generate(lab: Lab, options: argparse.Namespace) -> None:
-    """SmolLM2's generate() beside llama.cpp."""
-    rows: dict[str, list[dict[str, str]]] = collections.defaultdict(list)
-    home = lab.fresh()
-    for precision in options.contender or ("full", "bfloat16", "int8"):
-        measured = lab.probe("generation.speed", precision, options.repeats, STOKER_HOME=home)
-        for threads, found in measured.items():
-            start, rates = {"precision": precision, "threads": threads}, found["rates"]
-            for part, length in itertools.product(("decode", "prompt"), ("128", "1024")):
-                ours = rates[f"stoker {part} {length}"]
-                peers = (rates[f"llama.cpp {flash} {part} {length}"] for flash in (False, True))
-                peer, eager = max(peers, key=lambda r: r[1]), rates.get(f"eager {part} {length}")
-                row = start | {"prompt": length, "eager": _rate(eager) if eager else ""}
-                row |= {"llama.cpp": _rate(peer), "stoker": _rate(ours)}
-                row["over llama.cpp"] = f"{ours[1] / peer[1]:.2f}x"
-                if part == "decode":
-                    limit = found["limits"][length]
-                    row |= {"limit": f"{limit:.0f}", "of the limit": f"{ours[1] / limit:.0%}"}
-                rows[f"Tokens a second: {part}"].append(row)
-            batch, one = rates["stoker decode batch"], rates["stoker decode 128"]
-            rows["Decoding a batch of 8, and the tokens that equal eager's"].append(
-                start
-                | {
-                    "tokens a second": _rate(batch),
-                    "over a batch of 1": f"{batch[1] / one[1]:.1f}x",
-                }
-                | {"memory, GB/s": f"{found['memory'] / 1e9:.1f}"}
-                | {"stoker": str(found["agrees"]["stoker"])}
-                | {"llama.cpp": str(found["agrees"]["llama.cpp False"])}
-            )
-    for title, found in rows.items():
-        table(title, found)
-    added = {
-        name: f"{lab.probe('generation.memory', 'int8', STOKER_HOME=folder):.2f}x"
-        for name, folder in (("cold", lab.fresh()), ("warm", home))
-    }
-    table("Memory that stoker adds at int8, over the float32 weights", [added])
-
-
-def _rate(rates: list[float]) -> str:
-    return "{1:.0f} ({0:.0f}-{2:.0f})".format(*rates)
 
 
 def accuracy(lab: Lab, options: argparse.Namespace) -> None:
@@ -271,7 +228,7 @@ def programs(lab: Lab, options: argparse.Namespace) -> None:
                 "cold until native": f"{cold['native']:.0f}",
                 "traces: cold, warm": f"{cold['traces']}, {warm['traces']}",
                 "warm until native: stoker, stock": f"{warm['native']:.2f}, {stock['native']:.1f}",
-                **_quartiles(times),
+                **quartiles(times),
                 "speed-up": f"{best / times['stoker.compile'][1]:.2f}x",
             }
         )
@@ -299,14 +256,14 @@ def targets(lab: Lab, options: argparse.Namespace) -> None:
         for threads, times in lab.probe("steady", name, contenders, True).items():
             del times["FLOP limit"]
             costs = [f"{times[n][1] / times[f'bare {n}'][1]:.2f}x" for n in ("IREE", "XLA")]
-            row = {"model": name, "threads": threads, **_quartiles(times)}
+            row = {"model": name, "threads": threads, **quartiles(times)}
             rows.append(row | {"over bare": ", ".join(costs)})
     table("The other targets, in milliseconds", rows)
 
 
 def overhead(lab: Lab, options: argparse.Namespace) -> None:
     """What a call costs, and how the client's work grows with the graph."""
-    table("Two operators on 8 elements, in microseconds", [_quartiles(lab.probe("overhead"))])
+    table("Two operators on 8 elements, in microseconds", [quartiles(lab.probe("overhead"))])
     small, large = lab.probe("scaling", 12, 120)
     row = {n: f"{small[n]:.2f}, {large[n]:.2f}, {large[n] / small[n]:.1f}x" for n in small}
     table("12 and 120 layers, in milliseconds", [row])
@@ -358,7 +315,7 @@ def release(lab: Lab, options: argparse.Namespace) -> None:
         for name in options.model or (*client.CALLS, *PROGRAMS):
             found = client.in_turns(name, [lab.environment(), theirs.environment(**old)])
             for threads, (ours, released) in found.items():
-                cells = _quartiles({"this code": ours, "the release": released}, digits=3)
+                cells = quartiles({"this code": ours, "the release": released}, digits=3)
                 ratio = f"{ours[1] / released[1]:.2f}x"
                 rows.append({"call": name, "threads": str(threads), **cells, "ratio": ratio})
     table("A native call, in milliseconds", rows)
@@ -388,7 +345,7 @@ def lstm(lab: Lab, options: argparse.Namespace) -> None:
     rows = []
     for label, times in lab.probe("lstm").items():
         gains = [f"{times['eager'][1] / times[n][1]:.2f}x" for n in ("stoker.compile", "freeze")]
-        row = dict(zip(("batch", "threads"), label.split())) | _quartiles(times)
+        row = dict(zip(("batch", "threads"), label.split())) | quartiles(times)
         rows.append(row | {"speed-ups": ", ".join(gains)})
     table("The packed LSTM, in milliseconds", rows)
 
@@ -420,7 +377,7 @@ def training(lab: Lab, options: argparse.Namespace) -> None:
         for threads, times in lab.probe("training.step", name).items():
             best = min(times["eager"][1], times["stock"][1])
             over = {"speed-up": f"{best / times['stoker.compile'][1]:.2f}x"}
-            rows.append({"model": name, "threads": threads} | _quartiles(times) | over)
+            rows.append({"model": name, "threads": threads} | quartiles(times) | over)
     table("A training step, in milliseconds", rows)
 
 
@@ -439,14 +396,6 @@ def predictions(lab: Lab, options: argparse.Namespace) -> None:
     lab.run("benchmarks.predictions", "cpu")
 
 
-def _quartiles(times: dict[str, list[float]], digits: int = 1) -> dict[str, str]:
-    """The median, and half the distance between the quartiles."""
-    return {
-        name: f"{mid:.{digits}f}" + f" ±{(high - low) / 2:.{digits}f}" * (high > low)
-        for name, (low, mid, high) in times.items()
-    }
-
-
 def main() -> None:
     listed = (
         start,
@@ -456,6 +405,8 @@ def main() -> None:
         precision,
         accuracy,
         generate,
+        int4,
+        speech,
         programs,
         fleet,
         depth,

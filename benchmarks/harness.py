@@ -82,6 +82,14 @@ def spread(runs: Sequence[dict[str, float]], name: str, digits: int = 2) -> str:
     return f"{text} ({min(values):.{digits}f}-{max(values):.{digits}f})" if runs[1:] else text
 
 
+def quartiles(times: dict[str, list[float]], digits: int = 1) -> dict[str, str]:
+    """The median, and half the distance between the quartiles."""
+    return {
+        name: f"{mid:.{digits}f}" + f" ±{(high - low) / 2:.{digits}f}" * (high > low)
+        for name, (low, mid, high) in times.items()
+    }
+
+
 def table(title: str, rows: Sequence[dict[str, str]]) -> None:
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
     print(f"\n{title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)

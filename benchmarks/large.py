@@ -16,7 +16,6 @@ import stoker
 from benchmarks import generation, models
 from benchmarks.probes import clock, main
 
-PRECISIONS = ("int8", "int4")
 STEPS = 16
 
 
@@ -31,7 +30,9 @@ def _prompt() -> torch.Tensor:
 
 
 def _gigabytes(field: str) -> float:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**20
+    return (
+        int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
+    )
 
 
 def converted(name: str, precision: str, folder: str) -> str:

@@ -10,7 +10,6 @@ import torch
 import stoker
 from benchmarks.probes import interleaved, main, until_native
 
-MODELS = ("openai/whisper-tiny", "openai/whisper-small")
 BEAMS, TOKENS = (1, 5), 48
 # CTranslate2's name for each precision.
 TYPES = {"full": "float32", "int8": "int8"}

@@ -54,8 +54,20 @@ def test_each_quoted_message_is_in_the_source():
     trees = (ast.parse(path.read_text()) for path in ROOT.glob("src/stoker/**/*.py"))
     nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
     phrases = "\n".join(node.value for node in nodes if isinstance(node.value, str))
-    for message in re.findall(r"^> (.*)", PAGES[ROOT / "docs/troubleshooting.md"], re.MULTILINE):
-        # A message is put together from several phrases and the user's own names.
-        run = min(len(message) // 3, 15)
-        starts = range(len(message) - run + 1)
-        assert any(message[at : at + run] in phrases for at in starts), message
+    messages = re.findall(r"^> (.*)", PAGES[ROOT / "docs/troubleshooting.md"], re.MULTILINE)
+    # The manual's example of a host, and a choice between two words.
+    messages = [re.sub(r"\bbuilder\b|(?<=upgrade the )client", "X", each) for each in messages]
+    # A message is put together from several phrases, and from names and numbers of the user's.
+    prose = re.compile(r"(?<![^ ])[a-z']+(?: [a-z']+){2,}(?![^ ,;:])")
+    unknown = {
+        m: [run for run in prose.findall(m) if not is_made_of(run, phrases)] for m in messages
+    }
+    assert len(messages) > 20 and not {message: runs for message, runs in unknown.items() if runs}
+    assert not is_made_of("the server has gone to lunch", phrases)
+
+
+def is_made_of(text, phrases):
+    """Whether it is at most two pieces of them, each of two words or more."""
+    words = text.split()
+    cuts = ((words[:at], words[at:]) for at in range(2, len(words) - 1))
+    return text in phrases or any(all(" ".join(part) in phrases for part in cut) for cut in cuts)
