@@ -78,8 +78,8 @@ def check_layers(precision):
     for actual, expected in zip(results, model(x)):
         assert actual.dtype == torch.float32 and actual.stride() == expected.stride()
         assert 1e-4 < error(actual, expected) < MOST[precision]
-    kind = torch.uint8 if precision == "int8" else torch.bfloat16
-    assert [tensor.dtype for tensor in prepared()].count(kind) == 11
+    packings = resolvers()[-1].variants.table.loaded[0].frozen.recipe._packings
+    assert [packing.format for packing in packings].count(precision) == 11
     assert stoker.wait(100) and row().precision == precision
     assert row().error == pytest.approx(max(map(error, results, model(x))), rel=0.01)
 

@@ -261,7 +261,6 @@ def namespace(
 NAMESPACE: dict[str, Any] = {
     **{name: getattr(operator, name) for name in ("getitem", "itemgetter", "contains", "is_")},
     "chain": itertools.chain,
-    "repeat": itertools.repeat,
     "modules": sys.modules,
     "environ": os.environ,
     "fingerprint": fingerprint,
