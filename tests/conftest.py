@@ -25,6 +25,8 @@ torch.ones((), requires_grad=True).backward()
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
+    # Collecting the tests has compiled what their modules decorate.
+    forget()
     with Server(tmp_path_factory.mktemp("server")) as running:
         yield running
 

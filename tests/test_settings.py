@@ -77,7 +77,7 @@ def test_options_beat_the_precision_in_the_environment(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"precision": "int4"}, "the choices are full, bfloat16, int8"),
+        ({"precision": "int2"}, "the choices are full, bfloat16, int8, int4"),
         ({"precision": "int8", "freeze": False}, "needs freeze"),
         *(({"tolerance": bad}, "a number from 0 up") for bad in (-1, "nan", True, None, "5%")),
     ],
