@@ -85,12 +85,14 @@ def on_request(name: str) -> None:
     import stoker
 
     torch.manual_seed(0)
+    # Trainer prints its losses.
+    answers, sys.stdout = sys.stdout, sys.stderr
     seconds = _timed(name)
     for line in sys.stdin:
         torch.set_num_threads(int(line))
         before, found = stoker.stats().eager_calls, seconds()
         assert stoker.wait() and stoker.stats().eager_calls == before, stoker.stats()
-        print(found * 1000, flush=True)
+        print(found * 1000, file=answers, flush=True)
 
 
 def in_turns(name: str, environments: list[dict[str, str]]) -> dict[int, list[list[float]]]:

@@ -5,7 +5,13 @@ import copy
 import pytest
 import torch
 import transformers
-from support import assert_as_accurate, generated_code, kernels_called, only_native_calls
+from support import (
+    assert_as_accurate,
+    assert_native_equals_eager,
+    generated_code,
+    kernels_called,
+    only_native_calls,
+)
 
 import stoker
 from stoker._torch import versions
@@ -93,6 +99,17 @@ def test_two_builds_serve_every_batch_and_length(family, server):
     *others, for_prompt, for_step = generated_code(server)
     assert len(others) == GRAPHS - 2
     assert "stoker::attend(" in for_prompt and for_step.count("stoker::append(") == 2
+
+
+def test_keys_that_come_with_sizes_or_are_saved_for_gradients():
+    def attend(x):
+        q, k, v = (each.unflatten(-1, (2, 16)).transpose(1, 2) for each in (x, x.sin(), x.cos()))
+        k, v = (each.reshape(len(x), 2, x.shape[1], 16).contiguous() for each in (k, v))
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v), k, v, 2 * x.shape[1]
+
+    x = torch.randn(1, 9, 32).repeat(3, 1, 1)
+    for given in (x, x.clone().requires_grad_()):
+        assert_native_equals_eager(attend, (given,), dynamic=True)
 
 
 def test_the_swap_may_come_in_the_middle_of_a_text():

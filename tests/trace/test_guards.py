@@ -140,6 +140,9 @@ def test_a_change_of_precision_is_noticed(watched):
     )
     try:
         assert not guards.hold(net, (x,), {})
+        for full in ("ieee", "none"):
+            torch.backends.mkldnn.matmul.fp32_precision = full
+            assert guards.hold(net, (x,), {})
     finally:
         torch.backends.mkldnn.matmul.fp32_precision = before
 

@@ -72,12 +72,13 @@ def role(graph: Graph) -> str:
 
 
 def started(graph: Graph) -> list[int]:
-    """The places of the outputs that are a prompt's new caches, and no input's."""
-    if role(graph) != "prompt":
+    """The places of the outputs that are a prompt's new caches."""
+    flow, outputs = _Flow(graph), enumerate(zip(graph.body.outputs, graph.outputs))
+    # A graph with gradients also returns keys, and its inputs with them.
+    if min(flow.returned, default=0) < flow.first or role(graph) != "prompt":
         return []
-    flow, outputs = _Flow(graph), enumerate(graph.body.outputs)
-    made = ((at, arg.i) for at, arg in outputs if isinstance(arg, Ref) and arg.i >= flow.first)
-    return [at for at, value in made if flow.is_attended(value)]
+    tensors = ((at, arg.i) for at, (arg, spec) in outputs if spec and isinstance(arg, Ref))
+    return [at for at, value in tensors if flow.is_attended(value)]
 
 
 def axis(graph: Graph, keys: list[Node]) -> tuple[int, int] | None:

@@ -36,6 +36,7 @@ MARKS = frozenset(
     f"_dynamo_{name}_indices"
     for name in ("dynamic", "weak_dynamic", "unbacked", "strict_unbacked", "static")
 )
+_UNSET = {"ieee": "none"}
 TensorSpec = tuple[str, str, bool, int, tuple[int | None, ...], tuple[int | None, ...]]
 
 
@@ -224,7 +225,9 @@ def precisions() -> tuple[str, ...]:
     """Those of the switches that Dynamo does not guard, read quickly."""
     read = _C._get_fp32_precision_getter
     found = read("mkldnn", "matmul"), read("mkldnn", "conv"), read("mkldnn", "rnn")
-    return *found, str(_C._get_deterministic_fill_uninitialized_memory())
+    # Asking for full precision changes nothing.
+    same = (_UNSET.get(each, each) for each in found)
+    return *same, str(_C._get_deterministic_fill_uninitialized_memory())
 
 
 def gpu_settings(index: int) -> tuple[object, ...]:
