@@ -1,6 +1,7 @@
 """Frozen weights that are mapped from a checkpoint."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import stoker
 from stoker._native import frozen, mapped
+from stoker._torch import versions
 
 
 def network():
@@ -67,7 +69,8 @@ def test_writes_are_noticed_and_never_lost(checkpoint):
     with only_native_calls():
         torch.testing.assert_close(run(x), model(x))
     view[7] += 1
-    with pytest.warns(Warning, match="behind torch's back"):
+    # Older versions look at every weight before each call.
+    with pytest.warns(Warning, match="torch's back") if versions.since(13) else nullcontext():
         until(lambda: torch.allclose(run(x), model(x), atol=1e-4), 10)
     assert (model[0].weight[3] == 2).all() and checkpoint.read_bytes() == stored
 
