@@ -5,11 +5,9 @@ import gc
 import random
 import re
 import statistics
-import time
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 import stoker
@@ -59,13 +57,12 @@ def start(precision: str) -> dict[str, float]:
         if stoker.stats().eager_calls == before:
             break
         assert stoker.wait(), stoker.stats()
-    age = time.time() - psutil.Process().create_time() - (clock() - first)
     ours.generate(prompt, STEPS)
     assert stoker.wait() and precision in {graph.precision for graph in stoker.stats().graphs}
     gc.collect()
     error = max(graph.error or 0 for graph in stoker.stats().graphs)
     memory = {"resident": _gigabytes("VmRSS"), "peak": _gigabytes("VmHWM")}
-    return {"native": first - began, "age": age, "error": error, **memory}
+    return {"native": first - began, "error": error, **memory}
 
 
 def peers_start(path: str) -> dict[str, float]:

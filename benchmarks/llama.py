@@ -65,8 +65,7 @@ class Peer:
 
     def generate(self, prompt: torch.Tensor, count: int) -> tuple[list[int], float]:
         """The new tokens, and the time at which the first was known."""
-        llama.llama_set_n_threads(self.context, torch.get_num_threads(), torch.get_num_threads())
-        llama.llama_memory_clear(llama.llama_get_memory(self.context), False)
+        self._reset()
         tokens, first = [self._after(prompt[0].tolist())], clock()
         while len(tokens) < count:
             tokens.append(self._after(tokens[-1:]))
@@ -74,8 +73,7 @@ class Peer:
 
     def logits(self, text: torch.Tensor) -> torch.Tensor:
         """After each token."""
-        llama.llama_set_n_threads(self.context, torch.get_num_threads(), torch.get_num_threads())
-        llama.llama_memory_clear(llama.llama_get_memory(self.context), False)
+        self._reset()
         count = text.numel()
         batch = llama.llama_batch_get_one(given := (ctypes.c_int32 * count)(), count)
         given[:] = text[0].tolist()
@@ -83,6 +81,10 @@ class Peer:
         assert not llama.llama_decode(self.context, batch)
         found = numpy.ctypeslib.as_array(llama.llama_get_logits(self.context), (count, self.words))
         return torch.tensor(found)[None]
+
+    def _reset(self) -> None:
+        llama.llama_set_n_threads(self.context, torch.get_num_threads(), torch.get_num_threads())
+        llama.llama_memory_clear(llama.llama_get_memory(self.context), False)
 
     def _after(self, tokens: list[int]) -> int:
         given = (ctypes.c_int32 * len(tokens))(*tokens)

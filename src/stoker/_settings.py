@@ -23,7 +23,7 @@ POLICIES = ("async", "sync", "offline", "off")
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 _REPLAYING = ("reduce-overhead", "max-autotune")
 _RUNTIME_OPTIONS = ("policy", "strict", "verify", "target", "tolerance")
-# The error that each precision may have by default. docs/precision.md says what models reach.
+# The error that each precision may have by default. docs/performance.md has what models reach.
 _TOLERANCE, _INT4_TOLERANCE = 0.1, 0.4
 # The options that leave weights as they are.
 UNFROZEN = {"freeze": False, "freezing": False, "precision": "full"}

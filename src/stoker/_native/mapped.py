@@ -22,9 +22,10 @@ import torch
 
 from stoker._native import overlap
 from stoker._targets.inductor.libraries import Storages
+from stoker._torch import tensors
 
 # A smaller weight is quicker to read than to ask about.
-LEAST_BYTES = 1 << 18
+_LEAST_BYTES = 1 << 18
 _MADV_PAGEOUT = 21
 # The top three bits of a page's entry in pagemap. A page that is still the file's adds 1.
 _SWAPPED, _PRESENT = 2, 4
@@ -96,10 +97,10 @@ def let_go(weights: Iterable[torch.Tensor]) -> None:
 
 
 def _unwritten(weight: torch.Tensor) -> _Stretch | None:
-    if not overlap.is_plain(weight) or (storage := weight.untyped_storage()).resizable():
+    if not overlap.is_plain(weight) or not tensors.is_exposed(weight):
         return None
-    size = overlap.span(weight) * weight.itemsize
-    if size < LEAST_BYTES or not weight.is_cpu or weight.is_neg() or weight.is_conj():
+    storage, size = weight.untyped_storage(), overlap.span(weight) * weight.itemsize
+    if size < _LEAST_BYTES or not weight.is_cpu or weight.is_neg() or weight.is_conj():
         return None
     # `data_ptr` would count as a write.
     address = int.from_bytes(Storages.marks([weight])[8:16], sys.byteorder)
