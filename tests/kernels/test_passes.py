@@ -19,8 +19,8 @@ from support import (
 from torch import nn
 from torch.nn import functional
 
+from stoker._kernels.formats.table import Layout
 from stoker._kernels.library import PANELS
-from stoker._kernels.ops.declare import Layout
 from stoker._protocol import platform
 from stoker._targets.inductor import toolchain, tuning
 

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from stoker._kernels import library
 from stoker._kernels.formats import table
+from stoker._kernels.formats.table import Layout
 from stoker._kernels.library import PANELS
-from stoker._kernels.ops.declare import Layout
 from stoker._protocol import platform
 from stoker._targets.inductor import toolchain
 

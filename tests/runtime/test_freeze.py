@@ -12,7 +12,7 @@ import stoker
 from stoker import _settings
 from stoker._native import recipe
 from stoker._native.weights import WeakWeights, checksum
-from stoker._targets.inductor.libraries import Storages
+from stoker._targets.inductor.libraries import Helpers
 from stoker._torch import versions
 
 FREEZE = {"freeze": True}
@@ -123,29 +123,29 @@ def test_a_write_behind_torchs_back_is_seen_soon(warnings_given):
 
 
 @pytest.fixture
-def storages():
+def helpers():
     with torch.no_grad():
         native(network(), FREEZE)(torch.rand(5, 128))
 
 
-def test_a_checksum_sees_any_bit_and_is_the_sum_of_its_parts(storages):
+def test_a_checksum_sees_any_bit_and_is_the_sum_of_its_parts(helpers):
     @given(st.integers(1, 300_000), st.data())
     def check(size, data):
         weight, place = torch.zeros(size, dtype=torch.uint8), data.draw(st.integers(0, size - 1))
         before, cut = checksum(weight), data.draw(st.integers(0, size // 64)) * 64
         weight[place] = 1 << data.draw(st.integers(0, 7))
-        parts = Storages.checksum(weight, 0, cut) + Storages.checksum(weight, cut, size)
+        parts = Helpers.checksum(weight, 0, cut) + Helpers.checksum(weight, cut, size)
         assert before != checksum(weight) == parts % 2**64
 
     check()
 
 
-def test_no_memory_is_read_that_a_weight_has_given_up(storages):
+def test_no_memory_is_read_that_a_weight_has_given_up(helpers):
     weights = [torch.ones(1 << 20), torch.ones(1 << 20)[8:], torch._efficientzerotensor(64)]
-    marks, held = Storages.marks(weights), WeakWeights(enumerate(weights))
+    marks, held = Helpers.marks(weights), WeakWeights(enumerate(weights))
     weights[0].untyped_storage().resize_(0)
     weights[1].untyped_storage().resize_(64)
-    assert Storages.marks(weights) != marks and [*map(checksum, weights)] == [0, 0, 0]
+    assert Helpers.marks(weights) != marks and [*map(checksum, weights)] == [0, 0, 0]
     assert held.at([1]) is None and weights[1].untyped_storage().nbytes() == 64
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import gc
+import itertools
 import types
 import weakref
 
@@ -12,6 +13,9 @@ from support import only_native_calls
 from torch import nn
 
 import stoker
+from stoker._targets.inductor.libraries import Helpers
+from stoker._torch.guards import conditions
+from stoker._torch.guards.lines import Lines
 
 GAIN = 2.0
 
@@ -110,7 +114,7 @@ CHANGES = {
 def watched(home, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("STOKER_HOME", str(tmp_path_factory.getbasetemp() / "watched"))
     monkeypatch.setattr(Block, "spare", Block(), raising=False)
-    net, x = nn.Sequential(*(Block() for _ in range(6))), torch.randn(3, 4)
+    net, x = nn.Sequential(*(Block() for _ in range(8))), torch.randn(3, 4)
     with torch.no_grad():
         run = stoker.compile(net, options={"policy": "sync", "strict": True})
         with only_native_calls():
@@ -120,9 +124,13 @@ def watched(home, tmp_path_factory, monkeypatch):
         yield net, run, x, guards
 
 
+@pytest.mark.parametrize("natively", [True, False])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_is_noticed(watched, change, monkeypatch):
+def test_a_change_is_noticed(watched, change, natively, monkeypatch):
     net, _, x, guards = watched
+    assert guards._holds(Helpers.run_guards, net, (x,), {})
+    if not natively:
+        monkeypatch.setattr(Helpers, "run_guards", None)
     assert guards.hold(net, (x,), {})
     try:
         CHANGES[change](net[4], monkeypatch)
@@ -130,6 +138,45 @@ def test_a_change_is_noticed(watched, change, monkeypatch):
     finally:
         monkeypatch.undo()
         Block.__bases__ = (Base,)
+
+
+class Pair(tuple):
+    pass
+
+
+NEAR = [0, 1, True, False, None, 1.0, "1", "v0", (), (1, 2), (1, 2.0), (True, 2), [1, 2], (1,)]
+NEAR += [Pair((1, 2)), {"v0": {}}, {"v0": [0]}, {}, Kind.USUAL, torch.ones(2)]
+WHOLE = "INTS.issuperset(map(type, {0}))"
+CONDITIONS = [
+    *("type({0}) is K[0] or bind(0, type({0}))", "{0} is K[1] or bind(1, {0})"),
+    *("{0} is True", "{0} is None", "len({0}) == 2", "not {0}['v0']", "'v0' not in {0}"),
+    *("type({0}) is int and {0} == 1", "type({0}) is str and {0} == 'v0'"),
+    "type({0}) is float and {0} == 1.0",
+    f"type({{0}}) is tuple and {WHOLE} and {{0}} == C[0]",
+    f"type({{0}}) is list and {WHOLE} and {{0}} == C[1]",
+]
+
+
+def outcome(function, *args):
+    try:
+        return function(*args)
+    except Exception as error:
+        return type(error)
+
+
+def test_each_native_step_does_what_its_line_does(watched):
+    for form, value in itertools.product(CONDITIONS, NEAR):
+        lines = Lines()
+        holder = lines.assign(lines.assign("args[0]") + ".held")
+        lines.require(form.format(lines.assign(f"{holder}['v1']")))
+        scope = {**conditions.NAMESPACE, "C": [(1, 2), [1, 2]], "K": [tuple, Kind.USUAL]}
+        exec(lines.code([]), scope := scope | {"bind": lambda *_: False})
+        call = None, [types.SimpleNamespace(held={"v1": value})], {}
+        # No line is left to Python.
+        assert scope["holds"](lambda *_: True, *call)
+        failure = outcome(scope["failure"], *call)
+        expected = failure if isinstance(failure, type) else not failure
+        assert outcome(scope["holds"], Helpers.run_guards, *call) == expected, (form, value)
 
 
 def test_a_change_of_precision_is_noticed(watched):

@@ -246,15 +246,6 @@ def test_a_hook_that_collects(reads):
     assert ("each call changes" in repr(stoker.stats())) == reads
 
 
-def test_sparse_gradients():
-    net = nn.Sequential(nn.EmbeddingBag(9, 4, sparse=True), nn.Linear(4, 4))
-    run, tokens = stoker.compile(net, options={"policy": "sync"}), torch.randint(9, (2, 3))
-    with only_native_calls():
-        found = [torch.autograd.grad(f(tokens).sum(), net[0].weight)[0] for f in (run, net)]
-    torch.testing.assert_close(*(each.to_dense() for each in found))
-    assert found[0].is_sparse and stoker.wait(0)
-
-
 def test_unrelated_models_of_one_class_keep_their_sizes_fixed():
     for rows in (2, 3):
         net = nn.Sequential(*(nn.Tanh() for _ in range(rows)))

@@ -12,15 +12,17 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Server, cli, finish, forget, free_port, only_native_calls
+from support import Server, cli, finish, forget, free_port, only_native_calls, until
 from torch import nn
 
 import stoker
 from deploy.local import write_signing_key
 from stoker import _settings
-from stoker._protocol.signing import Signer
+from stoker._protocol.signing import SIGNATURE_BYTES, Signer
+from stoker._supply.checks import trials
 from stoker._supply.http import Client
 from stoker._tracing import saved
+from stoker._tracing.scheduler import Snapshot
 
 X = torch.linspace(-1, 1, 12).view(3, 4)
 
@@ -63,7 +65,9 @@ def served(function, *args, rounds=1):
 
 
 def published(team):
-    return {path: path.read_bytes() for path in team.home.glob("store/traces/*/*")}
+    """Without the verdicts, which are a signature alone."""
+    found = {path: path.read_bytes() for path in team.home.glob("store/traces/*/*")}
+    return {path: data for path, data in found.items() if len(data) > SIGNATURE_BYTES}
 
 
 def gain(x):
@@ -98,6 +102,29 @@ def test_without_the_keys_nothing_is_sent_or_asked_for(machine, team, monkeypatc
     monkeypatch.delenv("STOKER_PUBLIC_KEY")
     found = served(gain, X)
     assert (found.traces, found.shared_traces, found.graphs[0].reason) == (1, 0, None)
+
+
+@pytest.mark.parametrize("key", ["ci", "stranger"])
+def test_a_check_is_not_repeated_if_a_trusted_key_vouches_for_it(machine, monkeypatch, key):
+    machine(key)
+    served(gain, X)
+    machine()
+    checks, run = [], trials.run
+    monkeypatch.setattr(trials, "run", lambda *args: checks.append(1) or run(*args))
+    with pytest.warns(match="is refused") if key == "stranger" else contextlib.nullcontext():
+        served(gain, X)
+    assert bool(checks) == (key == "stranger")
+
+
+def test_a_call_takes_a_trace_that_has_come_without_waiting_for_a_child(machine, monkeypatch):
+    machine("ci")
+    served(gain, X)
+    home = machine()
+    monkeypatch.setattr(Snapshot, "held", True)
+    (run := stoker.compile(gain))(X)
+    until(lambda: torch.allclose(run(X), gain(X)) and stoker.stats().native_calls)
+    assert stoker.wait() and len([*home.glob("traces/*/*.shared")]) == 1
+    assert (stoker.stats().traces, stoker.stats().shared_traces) == (0, 1)
 
 
 class Printing(nn.Module):

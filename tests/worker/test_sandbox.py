@@ -36,8 +36,8 @@ from stoker._errors import BuildError
 from stoker._graph import codec
 from stoker._graph.expr import Apply
 from stoker._graph.model import Node, Ref
+from stoker._kernels.formats.table import Layout
 from stoker._kernels.library import PANELS
-from stoker._kernels.ops.declare import Layout
 from stoker._paths import runtime_dir, toolchains_dir
 from stoker._protocol import platform
 from stoker._store import Store

@@ -48,7 +48,7 @@ DTYPES = {
 class Contents:
     manifest: Manifest
     views: dict[str, View]
-    # Storages, the graph and artifacts, by name.
+    # Helpers, the graph and artifacts, by name.
     entries: dict[str, memoryview]
     # Whether the file that these came from has a signature, which `read` checks if given keys.
     signed: bool = False

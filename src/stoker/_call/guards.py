@@ -4,6 +4,7 @@ import marshal
 from typing import Any
 
 from stoker._log import log
+from stoker._targets.inductor.libraries import Helpers
 from stoker._torch.guards import conditions, identity
 from stoker._torch.guards.pins import Pins
 from stoker._tracing.record import Record
@@ -24,9 +25,9 @@ class Guards:
 
     def hold(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         try:
-            # Only the lines in their order can tell which object a fingerprint stands for.
-            call = function, args, kwargs
-            if not (self._latest and self._holds(*call)) and self._failure(*call):
+            # Only the lines in Python can tell which object a fingerprint stands for.
+            call, run = (function, args, kwargs), Helpers.run_guards
+            if not (self._latest and run and self._holds(run, *call)) and self._failure(*call):
                 return False
             if (latest := self._latest) is None or not latest[0].hold():
                 values = self._assumed(*conditions.pinning(pins := Pins()))

@@ -131,6 +131,9 @@ class Router:
             if inside or torch.compiler.is_compiling():
                 # The caller is being traced, or is about to be, with this function in it.
                 return self.function(*args, **kwargs)
+            if self.scheduler.take_offer((self.function, args, kwargs)):
+                traces = self.table.traces
+                continue
             decision, snapshot = self._decided((self.function, args, kwargs), stance)
             if decision.action != "trace" or not self.settings.waits:
                 return self._act(decision, snapshot, args, kwargs)
@@ -151,14 +154,18 @@ class Router:
         try:
             if grad not in found.breaks and not self.arguments.get("fullgraph"):
                 found.breaks.setdefault(grad, breaks.read(self.table.folder, call))
-            if found.breaks.get(grad, True) is None:
-                offered = self.scheduler.shared.known.breaks
-                if broken := breaks.among(offered, self.table.folder, call):
-                    found.breaks[grad] = broken
+            if found.breaks.get(grad, True) is None and (
+                broken := self.scheduler.shared.break_for(call, grad)
+            ):
+                found.breaks[grad] = broken
+            no_child, broken = self._why_no_child(), found.breaks.get(grad)
+            if broken and not no_child:
+                # Every call of such a function comes here, so its arguments are not looked at.
+                return decide(Situation(broken=broken)), None
             case, tensors = cases.describe(*call[1:])
             situation = Situation(
-                self._why_no_child(),
-                found.breaks.get(grad),
+                no_child,
+                broken,
                 found.in_caller.get(case.structure),
                 found.untraceable.get(case.structure),
                 found.better_eager.get(case.structure),

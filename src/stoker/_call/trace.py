@@ -109,6 +109,10 @@ class Trace:
         dispatcher.resolver.find(symbols, wait=False)
         if (symbols, None) not in dispatcher.resolver.downloads:
             dispatcher.resolver.checker.forget(symbols)
+        self.start_backward()
+
+    def start_backward(self) -> None:
+        """Ask for the code of the gradients that are most likely to come."""
         half, gradients = self.record.backward, self._graph.gradients
         if half and gradients and half.symbols is not None:
             runner.give_way()

@@ -73,6 +73,11 @@ def compile_checked(
         first = training.compiled(module, inputs, *compilers)
     except UnsupportedError as error:
         return fall_back(str(error))
+    except RuntimeError as error:
+        # Dynamo acts on its own kinds, as when it starts again.
+        if type(error) is not RuntimeError:
+            raise
+        return fall_back(f"torch cannot trace it: {describe(error)}")
     if mistraced:
         return fall_back(aot.MISTRACED)
     plain = [place for place, value in enumerate(inputs) if overlap.is_plain(value)]

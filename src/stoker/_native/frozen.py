@@ -17,7 +17,7 @@ from stoker._native.recipe import Recipe
 from stoker._native.weights import Stamp, WeakWeights, checksum, identity
 from stoker._report.ledger import Row
 from stoker._targets import Run
-from stoker._targets.inductor.libraries import Storages
+from stoker._targets.inductor.libraries import Helpers
 
 # A call waits for its weights to be prepared if running it eagerly would page in this many bytes.
 _LARGE = 512 << 20
@@ -87,7 +87,7 @@ class Frozen:
         return found is not None and found.stamp.checksums == [*map(checksum, weights)]
 
     def _current(self, weights: list[torch.Tensor]) -> _Prepared | None:
-        marks = Storages.marks(weights)
+        marks = Helpers.marks(weights)
         for prepared in [*self._prepared.values()]:
             if prepared.stamp.marks == marks:
                 return prepared
@@ -118,7 +118,7 @@ class Frozen:
             runner.start()
 
     def _drop(self, weights: list[torch.Tensor], stamp: Stamp) -> None:
-        if Storages.marks(weights) == stamp.marks:
+        if Helpers.marks(weights) == stamp.marks:
             message = (
                 f"a frozen weight of {self.row.name} was changed behind torch's back, as through an"
                 " older numpy view, so the latest calls may have used its old values"

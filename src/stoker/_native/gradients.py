@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from stoker._graph.model import Graph
 from stoker._native import overlap
 from stoker._native.dispatch import Dispatcher
 from stoker._native.rerun import Recipe, Rerun
+from stoker._native.sparse import Gradient
 from stoker._targets import Run
 from stoker._torch import autograd
 
@@ -42,6 +43,8 @@ class Plan:
     # Those whose gradients most likely come: the scalars, such as a loss, or else all.
     likely: frozenset[int]
     recipe: Recipe
+    # The sparse gradients, by the places of their inputs.
+    sparse: dict[int, Gradient] = field(default_factory=dict)
 
 
 class Gradients:
@@ -191,7 +194,8 @@ class _Graph(torch.autograd.Function):
             args = [*ctx.numbers, *saved, *map(_dense, own, plan.results.values(), ctx.layouts)]
             is_plain = all(map(overlap.is_plain, used.values()))
             found = dispatcher(args) if is_plain else dispatcher.eagerly(args)
-            gradients = [found[place] for place in plan.inputs]
+            made = {place: each.made(found) for place, each in plan.sparse.items()}
+            gradients = [made.get(place, found[place]) for place in plan.inputs]
         if not autograd.keeps_graph():
             call.rerun.forget()
         return None, *gradients

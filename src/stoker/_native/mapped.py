@@ -21,7 +21,7 @@ import numpy
 import torch
 
 from stoker._native import overlap
-from stoker._targets.inductor.libraries import Storages
+from stoker._targets.inductor.libraries import Helpers
 from stoker._torch import tensors
 
 # A smaller weight is quicker to read than to ask about.
@@ -103,7 +103,7 @@ def _unwritten(weight: torch.Tensor) -> _Stretch | None:
     if size < _LEAST_BYTES or not weight.is_cpu or weight.is_neg() or weight.is_conj():
         return None
     # `data_ptr` would count as a write.
-    address = int.from_bytes(Storages.marks([weight])[8:16], sys.byteorder)
+    address = int.from_bytes(Helpers.marks([weight])[8:16], sys.byteorder)
     base = address - int(weight.storage_offset()) * weight.itemsize
     try:
         if (known := _known.get(storage)) is None or known[0] != base:

@@ -9,7 +9,7 @@ import torch
 
 from stoker._native import mapped
 from stoker._native.overlap import layout, span
-from stoker._targets.inductor.libraries import Storages
+from stoker._targets.inductor.libraries import Helpers
 from stoker._torch import tensors
 
 # The bytes of one weight's mark, as marks.cpp writes it.
@@ -25,7 +25,7 @@ _ASKING = 4 << 20
 
 def checksum(weight: torch.Tensor) -> int:
     """It is negative for a weight that its file vouches for, which is not read."""
-    return mapped.signature(weight) or Storages.checksum(weight, 0, 1 << 62)
+    return mapped.signature(weight) or Helpers.checksum(weight, 0, 1 << 62)
 
 
 def identity(weights: Iterable[torch.Tensor]) -> tuple[Any, ...]:
@@ -89,7 +89,7 @@ class _Sweep:
                     return False
                 continue
             stop = min(start + max(int(self._due) & -64, _PIECE), size)
-            found = (found + Storages.checksum(weights[place], start, stop)) % 2**64
+            found = (found + Helpers.checksum(weights[place], start, stop)) % 2**64
             self._due -= stop - start or 1
             self._at = (turn + 1, 0, 0) if stop == size else (turn, stop, found)
             if stop == size and found != checksums[place] != checksum(weights[place]):

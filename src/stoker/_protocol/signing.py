@@ -19,7 +19,7 @@ from stoker._paths import fixed, read_typed
 from stoker._protocol.key import digest
 from stoker._protocol.messages import Variant, to_json
 
-Purpose = Literal["variant", "trace", "bundle"]
+Purpose = Literal["variant", "trace", "verdict", "bundle"]
 SIGNATURE_BYTES = 64
 _PEM = re.compile(r"-----BEGIN PUBLIC KEY-----(.*?)-----END PUBLIC KEY-----", re.DOTALL)
 _PRIVATE_PEM = re.compile(r"-----BEGIN PRIVATE KEY-----(.*?)-----END PRIVATE KEY-----", re.DOTALL)

@@ -20,6 +20,7 @@ from stoker._report.ledger import Label
 from stoker._settings import Settings
 from stoker._store import Store
 from stoker._supply import embedded, predictions
+from stoker._supply.checks import vouched
 from stoker._supply.checks.checker import Checker
 from stoker._supply.fetch import Fetch
 from stoker._supply.http import Client
@@ -245,6 +246,8 @@ class _Download(Task):
         runner.give_way()
         with runner.blocked():
             variant, blobs = self.fetch.run()
+            if not (self.other or self.fetch.submitted):
+                vouched.fetch(self.fetch.client, variant, self.resolver.variants.graph)
         runner.give_way()
         keep(self.resolver.settings, variant, blobs)
         if self.other is None:

@@ -43,7 +43,7 @@ class Built:
     blobs: dict[str, bytes]
     notes: dict[str, bytes]
     guards: tuple[Expr, ...]
-    needs: tuple[str, ...]
+    needs: tuple[str, ...] = ()
 
 
 @functools.cache

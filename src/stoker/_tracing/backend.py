@@ -12,7 +12,7 @@ from stoker._errors import CallerOnlyError
 from stoker._fx.encode import addresses_storage, encode
 from stoker._graph import caches, codec, constants, model, ops
 from stoker._graph.model import Graph
-from stoker._native import overlap
+from stoker._native import overlap, sparse
 from stoker._native.dispatch import symbol_reader
 from stoker._supply.checks import examples
 from stoker._torch import aot, modes, symbols
@@ -111,8 +111,9 @@ def _backward(
 ) -> Backward:
     if modes.in_transform():
         raise CallerOnlyError("it computes gradients within a transform of torch.func")
-    graph, literals = encode(backward)
     plan = plans.of_gradients(module, forward, backward, facts)
+    plan.sparse = sparse.cut(backward)
+    graph, literals = encode(backward)
     given = plans.values(backward)
     sizes = None if symbols.symbols_from_data(given) else symbol_reader(graph)(given)
     return Backward(

@@ -59,7 +59,7 @@ def judge(call: Call, inner: bool, reason: str, files: set[str]) -> Break | None
     return None
 
 
-def _path(folder: Path, call: Call) -> Path:
+def name_of(call: Call) -> str:
     """By the code, classes and switches that the call reaches, whatever its arguments hold."""
     parts: list[object] = [torch.is_grad_enabled()]
     for value in cases.reached(*call):
@@ -67,27 +67,26 @@ def _path(folder: Path, call: Call) -> Path:
             parts += (value.co_qualname, value.co_code)
         elif type(value) is bool or issubclass(type(value), torch.nn.Module):
             parts.append(value if type(value) is bool else type(value).__qualname__)
-    return folder / f"{digest(repr(parts).encode())}.break"
+    return f"{digest(repr(parts).encode())}.break"
 
 
 def file_of(folder: Path, call: Call, found: Break) -> tuple[Path, bytes]:
-    return _path(folder, call), msgspec.json.encode(found)
+    return folder / name_of(call), msgspec.json.encode(found)
 
 
 def read(folder: Path, call: Call) -> Break | None:
     if not saved.paths(folder, ".break"):
         return None
     try:
-        found = msgspec.json.decode((file := _path(folder, call)).read_bytes(), type=Break)
+        found = msgspec.json.decode((file := folder / name_of(call)).read_bytes(), type=Break)
     except (OSError, ValueError, msgspec.DecodeError):
         return None
     saved.mark_used(file)
     return _if_fresh(found)
 
 
-def among(offered: Mapping[str, Break], folder: Path, call: Call) -> Break | None:
-    found = offered and offered.get(_path(folder, call).name)
-    return _if_fresh(found) if found else None
+def among(offered: Mapping[str, Break], name: str) -> Break | None:
+    return _if_fresh(offered[name]) if name in offered else None
 
 
 def _if_fresh(found: Break) -> Break | None:

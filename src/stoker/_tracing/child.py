@@ -47,7 +47,7 @@ def answer(
     try:
         if severed:
             severed.enter()
-        if any((trace := _opened(table, each)) and trace.holds(*call) for each in order.newer):
+        if any((trace := opened(table, each)) and trace.holds(*call) for each in order.newer):
             return Traced()
         if isinstance(found := _offered(table, subject, call, order.offers), Traced):
             return found
@@ -65,19 +65,20 @@ def answer(
         return traced
 
 
-def _opened(table: "Table", envelope: Envelope) -> "Trace | None":
+def opened(table: "Table", envelope: Envelope, rehearsing: bool = True) -> "Trace | None":
     with contextlib.suppress(*OF_OTHER_CODE):
-        return table.open_if_fresh(envelope, rehearsing=True)
+        return table.open_if_fresh(envelope, rehearsing=rehearsing)
     return None
 
 
 def _offered(table: "Table", subject: Subject, call: Call, offers: shared.Offers) -> Traced | str:
     """What the server has for the call, or else why it has nothing."""
-    if not subject.fullgraph and (found := breaks.among(offers.breaks, table.folder, call)):
+    may_break = offers.breaks and not subject.fullgraph
+    if may_break and (found := breaks.among(offers.breaks, breaks.name_of(call))):
         return Traced(broken=found, file=breaks.file_of(table.folder, call, found), shared=())
     others = []
     for envelope, file in offers.traces:
-        if (trace := _opened(table, envelope)) and trace.holds(*call):
+        if (trace := opened(table, envelope)) and trace.holds(*call):
             if taken := trace.example(call):
                 return Traced(envelope, file=file, shared=taken[0], example=taken[1])
         elif trace:

@@ -123,6 +123,8 @@ def _leaves(value: Any, depth: int = 0) -> list[Any]:
 def _small(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
+    if value.is_sparse:
+        value = value.detach().coalesce().values()
     if not overlap.is_plain(value) or not value.is_cpu or value.is_quantized:
         return str(value.dtype)
     flat = value.detach().flatten()[:: value.numel() // _MOST_ELEMENTS | 1]

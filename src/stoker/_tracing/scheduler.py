@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,6 +25,7 @@ from stoker._tracing.shared import Offers, Shared
 
 if TYPE_CHECKING:
     from stoker._call.table import Table
+    from stoker._call.trace import Trace
 
 # A waiting child costs only the pages that its parent has changed since the fork.
 MAX_CHILDREN = 6
@@ -91,6 +93,36 @@ class Scheduler:
         # For each structure of arguments: its first case, and the sizes that have varied since.
         self._seen: dict[int, tuple[Case, frozenset[int]]] = {}
         self._has_looked_ahead = False
+        # The server's traces that calls have opened, by their files. None for those of no more use.
+        self._offered: dict[Path, Trace | None] = {}
+
+    def take_offer(self, call: Call) -> bool:
+        """Try what the server has sent, as saved traces are tried. A child would take longer."""
+        for envelope, file in self.shared.known.traces.copy():
+            if file[0] not in self._offered and not envelope.missing:
+                self._offered[file[0]] = child.opened(self.table, envelope, rehearsing=False)
+            if (trace := self._offered.get(file[0])) and trace.holds(*call):
+                self._offered[file[0]] = None
+                if self._is_loaded(envelope):
+                    continue
+                self.table.put_first(trace)
+                kind = cases.describe(*call[1:])[0].kind
+                for each in snapshots():
+                    if each.subject is self.row and each.case.kind == kind:
+                        each.cancel()
+                work = functools.partial(self._keep, trace, Traced(envelope, file=file))
+                runner.add(Task("saved", self.row, work, "the server's trace is being kept"))
+                return True
+        return False
+
+    def _is_loaded(self, envelope: Envelope | None) -> bool:
+        return any(trace.envelope == envelope for trace in self.table.traces)
+
+    def _keep(self, trace: "Trace", traced: Traced) -> None:
+        count("shared_traces")
+        self.table.history = trace.record.history
+        trace.start_backward()
+        self._save(traced)
 
     def snapshot(self, call: Call, case: Case, tensors: list[torch.Tensor]) -> Snapshot | None:
         """Fork, unless a trace that is under way should serve this call too."""
@@ -159,6 +191,7 @@ class Scheduler:
                 self.findings.accident(snapshot.case, str(error), time.monotonic())
             return
         unwanted = snapshot.case.structure in self.findings.better_eager
+        unwanted |= traced.shared is not None and self._is_loaded(traced.envelope)
         if snapshot.done or unwanted or (snapshot.ahead and not traced.envelope):
             return
         self._save(traced)
@@ -181,8 +214,7 @@ class Scheduler:
         varying = self._seen.get(case.structure, (case, frozenset()))[1]
         newer = [t.envelope for t in self.table.traces if id(t) not in snapshot.known]
         varying = frozenset(range(len(case.sizes))) if self.subject.dynamic else varying
-        loaded = [trace.envelope for trace in self.table.traces]
-        offers = replace(offers, traces=[each for each in offers.traces if each[0] not in loaded])
+        offers = replace(offers, traces=[o for o in offers.traces if not self._is_loaded(o[0])])
         return child.Order(varying, self.table.history, newer, self.findings.repeats(case), offers)
 
     def _save(self, traced: Traced) -> None:

@@ -20,7 +20,8 @@ from stoker._log import count, failed
 from stoker._protocol.key import digest
 from stoker._settings import Settings
 from stoker._torch import versions
-from stoker._tracing import privacy, saved
+from stoker._tracing import breaks, privacy, saved
+from stoker._tracing.cases import Call
 from stoker._tracing.record import Break, Envelope
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ class Shared:
         self.asks = is_online and bool(settings.public_keys)
         self.publishes = is_online and settings.publish_key is not None
         self.known, self._seen = Offers(), set[str]()
+        # By the grad mode. A first call often changes the switches that the name is made of.
+        self._break_names: dict[bool, str] = {}
 
     def begin(self, folder: Path) -> None:
         """At the first call, so that the next one already knows of a graph break."""
@@ -61,6 +64,12 @@ class Shared:
             work = functools.partial(self.offers, folder)
             runner.add(Task("trace", None, work, "the server is being asked for its traces"))
             runner.start()
+
+    def break_for(self, call: Call, grad: bool) -> Break | None:
+        """Among those that have come so far."""
+        if self.asks and grad not in self._break_names:
+            self._break_names[grad] = breaks.name_of(call)
+        return breaks.among(self.known.breaks, self._break_names.get(grad, ""))
 
     def offers(self, folder: Path) -> Offers:
         """It waits for the network. Each trace is downloaded once."""

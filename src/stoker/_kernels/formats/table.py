@@ -1,5 +1,6 @@
 """One row for each format of table.h, in its order. The client packs weights with pack.cpp."""
 
+import enum
 import math
 from typing import NamedTuple
 
@@ -11,6 +12,16 @@ from stoker._kernels.draft import Draft, Value
 
 GROUP = 32
 PACK = "kernel:pack"
+
+
+class Layout(enum.IntEnum):
+    """As in product.h."""
+
+    BY_OUTPUT = 0
+    BY_INPUT = 1
+    PACKED = 2
+    WINOGRAD = 3
+    MIRRORED = 4
 
 
 class Format(NamedTuple):

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from stoker._kernels.formats.table import Layout
 from stoker._kernels.ops.declare import (
     ACTIVATION,
     ENDING,
     LAYER,
     NO_ACTIVATION,
     WINDOW,
-    Layout,
     declare,
     dense,
     ending,

@@ -1,6 +1,5 @@
 """What all operators share: how Inductor comes to know them, and the parts of a layer."""
 
-import enum
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,16 +17,6 @@ NO_ACTIVATION = ("none", 0.0, 0.0)
 
 _library = torch.library.Library(NAMESPACE, "DEF")
 native: Any = getattr(torch.ops, NAMESPACE)
-
-
-class Layout(enum.IntEnum):
-    """As in product.h."""
-
-    BY_OUTPUT = 0
-    BY_INPUT = 1
-    PACKED = 2
-    WINOGRAD = 3
-    MIRRORED = 4
 
 
 # The types of the fields of kernels.h's structs.

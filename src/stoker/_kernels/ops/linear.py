@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from stoker._kernels.formats.table import Layout
 from stoker._kernels.ops.declare import (
     LAYER,
-    Layout,
     by_rows,
     declare,
     dense,

@@ -6,7 +6,7 @@
 
 namespace stoker {
 
-// How the weight lies in memory. declare.py has the same numbers.
+// How the weight lies in memory. table.py has the same numbers.
 enum Layout : int64_t {
   kByOutput,  // [n][depth], as nn.Linear and nn.Conv2d keep it
   kByInput,   // [depth][n]

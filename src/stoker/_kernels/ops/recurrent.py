@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker._kernels.ops.declare import Layout, declare, dense, named, native
+from stoker._kernels.formats.table import Layout
+from stoker._kernels.ops.declare import declare, dense, named, native
 from stoker._torch.recurrent import operators as recurrent
 
 # The layer as clients send it.

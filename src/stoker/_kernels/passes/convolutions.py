@@ -6,6 +6,7 @@ import torch
 
 from stoker._fx import names
 from stoker._kernels.draft import Draft, Value, values_in
+from stoker._kernels.formats.table import Layout
 from stoker._kernels.library import PANELS
 from stoker._kernels.ops.convolve import (
     CONVOLVE,
@@ -16,7 +17,6 @@ from stoker._kernels.ops.convolve import (
     Axis,
     result_shape,
 )
-from stoker._kernels.ops.declare import Layout
 from stoker._kernels.passes import layouts, rounding
 from stoker._kernels.passes.products import LEAST_WORK, Target, is_taken
 

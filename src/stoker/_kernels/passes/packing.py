@@ -5,9 +5,9 @@ from collections.abc import Hashable
 import torch
 
 from stoker._kernels.draft import Draft, Value
-from stoker._kernels.formats.table import FORMATS, packed
+from stoker._kernels.formats.table import FORMATS, Layout, packed
 from stoker._kernels.ops.convolve import CONVOLVE, axes
-from stoker._kernels.ops.declare import DTYPES, Layout
+from stoker._kernels.ops.declare import DTYPES
 from stoker._kernels.ops.linear import EXPERTS, LINEAR
 from stoker._kernels.ops.recurrent import RECUR, RNN
 from stoker._kernels.passes import rounding

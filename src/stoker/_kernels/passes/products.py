@@ -10,7 +10,8 @@ import torch
 
 from stoker._fx import names
 from stoker._kernels.draft import Draft, Value
-from stoker._kernels.ops.declare import DTYPES, Layout
+from stoker._kernels.formats.table import Layout
+from stoker._kernels.ops.declare import DTYPES
 from stoker._kernels.ops.linear import BATCHED, EXPERTS, LINEAR
 
 # Smaller products gain nothing, and keep the BLAS's very bits.
@@ -58,7 +59,8 @@ def lower_products(draft: Draft, target: Target, measures: bool) -> None:
 
     def rule(call: Value) -> Value | None:
         if call.op == "aten._grouped_mm.default":
-            return _experts(draft, call)
+            is_left = target.leaves_to_torch(call, call.example.shape[-2])
+            return None if is_left else _experts(draft, call)
         if call.kwargs or call.fixed:
             return None
         if call.op == "aten.bmm.default" and call.is_float32(3) and is_worth(call, call.args[1]):

@@ -23,7 +23,7 @@ from stoker._native import mapped, pages
 from stoker._native.frozen import NotPrepared, Observer
 from stoker._native.variants import OTHER_LAYOUT, Loaded, Symbols, Variants
 from stoker._report import ledger
-from stoker._supply.checks import errors, examples, trials, verdicts
+from stoker._supply.checks import errors, examples, trials, verdicts, vouched
 from stoker._supply.checks.examples import Example
 from stoker._supply.checks.verdicts import Slower, Verdict
 from stoker._targets import Run
@@ -76,6 +76,7 @@ class Checker:
         elif verdict is not None and (verdict.error or 0) <= self.settings.tolerance:
             if not self._rejects(verdict):
                 publish(replace(loaded, slow=self._slow_sizes(verdict)))
+                self._share(loaded, verdict)
         elif example and expr.hold(loaded.variant.guards, example.symbols):
             self._example = None
             self.waiting.append(loaded)
@@ -133,6 +134,8 @@ class Checker:
             work = functools.partial(self._time, loaded, Example(self.graph, symbols, args))
             runner.add(Task(COMPUTE, None, work, _CHECKING))
             runner.start()
+        elif not left:
+            self._share(loaded, verdict)
         return outcome.results
 
     def _compared(
@@ -189,7 +192,13 @@ class Checker:
         if verdict := self._verdict(loaded, example, self._minds_speed):
             verdicts.write(self.settings.home, loaded.variant, self.graph, verdict)
             self._rejects(verdict)
+            self._share(loaded, verdict)
         return verdict
+
+    def _share(self, loaded: Loaded, verdict: Verdict) -> None:
+        """An error of rounding is of this model's weights, and a timing of this host."""
+        if verdict == Verdict():
+            vouched.publish(self.settings, loaded.variant, self.graph)
 
     def _verdict(self, loaded: Loaded, example: Example, timed: bool) -> Verdict | None:
         """None if the graph has stepped up, or if the weights went or frozen ones changed

@@ -55,7 +55,11 @@ def _processor() -> tuple[str, list[str]]:
     return "".join(names[:1]), sorted(set(re.findall(r"\bavx\w*_(?:vnni|bf16)\b", text)))
 
 
-def _path(variant: Variant, graph: Graph) -> str:
+def name(variant: Variant, graph: Graph) -> str:
     has_fewer_bits = "precision" in variant.blobs or b"bfloat16" in codec.pack(graph)
     kernels = _processor()[1] if has_fewer_bits else []
-    return f"checks/{key.digest(messages.to_json((variant.parts.key, variant.blobs, kernels)))}"
+    return key.digest(messages.to_json((variant.parts.key, variant.blobs, kernels)))
+
+
+def _path(variant: Variant, graph: Graph) -> str:
+    return f"checks/{name(variant, graph)}"

@@ -1,12 +1,15 @@
 """The worker's half: a graph in, a shared library out."""
 
+import dataclasses
 import gc
 import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from stoker._errors import describe
-from stoker._graph import caches, codec, expr
+from stoker._graph import caches, codec, expr, model
 from stoker._graph.model import Block, Graph, Node, Ref, Tensor
 from stoker._kernels import passes
 from stoker._protocol import options, platform
@@ -19,6 +22,9 @@ from stoker._targets.inductor.pieces import Pieces
 from stoker._targets.inductor.retrace import Function
 from stoker._torch.inductor import fallbacks, pipeline, source
 
+# The guards of a graph with fewer inputs are as quick in Python as in the helpers.
+_MANY_INPUTS = 16
+
 
 class _Generated(NamedTuple):
     manifest: Manifest
@@ -28,27 +34,39 @@ class _Generated(NamedTuple):
 
 def build(graph: Graph, request: BuildRequest) -> Built:
     platform.compiler()
-    if request.parts.gpu:
-        return for_gpu.build(graph, request, _job)
+    built = for_gpu.build(graph, request, _job) if request.parts.gpu else _for_cpu(graph, request)
+    blobs, code = dict(built.blobs), built.notes["cpp"]
+    has_caches = not request.parts.gpu and (b"stoker::append(" in code or caches.role(graph))
+    if "prepare" in blobs or has_caches or len(graph.inputs) >= _MANY_INPUTS:
+        blobs["helpers"] = toolchain.helper_library(request.platform)
+    libraries = b"".join(blobs.get(name, b"") for name in ("library", "model", "helpers"))
+    return dataclasses.replace(built, blobs=blobs, needs=platform.runtime_needs(libraries))
+
+
+def _for_cpu(graph: Graph, request: BuildRequest) -> Built:
     assumed, (manifest, code, optimised) = symbolic.for_any_size(
         graph, request.hints, lambda hints: _generate(graph, hints, request)
     )
     packs = any(packing.format for packing in optimised.packings)
     library = toolchain.compile_library(code, request.platform, packs)
+    unread = _unread(optimised.graph) if optimised.prepare else ()
+    manifest = replace(manifest, started=tuple(caches.started(graph)), unread=unread)
     blobs = {"library": library, "manifest": codec.pack(manifest)}
     if optimised.prepare:
         blobs["prepare"] = codec.pack(optimised.prepare)
         blobs["packings"] = codec.pack(optimised.packings)
-    if optimised.prepare or "stoker::append(" in code or caches.role(graph):
-        blobs["storages"] = toolchain.storage_library(request.platform)
     if optimised.precision != "full":
         blobs["precision"] = optimised.precision.encode()
-    return Built(
-        blobs=blobs,
-        notes={"cpp": code.encode()},
-        guards=assumed.guards(),
-        needs=platform.runtime_needs(library + blobs.get("storages", b"")),
-    )
+    return Built(blobs=blobs, notes={"cpp": code.encode()}, guards=assumed.guards())
+
+
+def _unread(graph: Graph) -> tuple[int, ...]:
+    """The weights of fixed sizes that it neither reads nor returns."""
+    body, inputs = graph.body, graph.inputs
+    used = [*model.leaves(body.outputs), *(a for node in body.nodes for a in model.arguments(node))]
+    unused = {*model.lasting_places(graph)} - {arg.i for arg in used if isinstance(arg, Ref)}
+    layouts = {at: (*s.sizes, *s.strides) for at, s in enumerate(inputs) if isinstance(s, Tensor)}
+    return tuple(at for at in sorted(unused) if all(type(size) is int for size in layouts[at]))
 
 
 def _generate(

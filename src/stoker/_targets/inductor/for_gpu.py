@@ -9,7 +9,7 @@ import torch
 from stoker._errors import BuildError, UnsupportedError, describe
 from stoker._graph import codec
 from stoker._graph.model import Graph
-from stoker._protocol import gpus, platform
+from stoker._protocol import gpus
 from stoker._protocol.messages import BuildRequest
 from stoker._targets import Built, repeats, symbolic
 from stoker._targets.inductor import toolchain
@@ -60,7 +60,6 @@ def build(graph: Graph, request: BuildRequest, make_job: MakeJob) -> Built:
         blobs={"library": runtime, "model": model, "manifest": codec.pack(manifest)},
         notes={"cpp": code.encode()},
         guards=assumed.guards(),
-        needs=platform.runtime_needs(runtime + model),
     )
 
 

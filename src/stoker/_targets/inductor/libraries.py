@@ -40,9 +40,10 @@ class Runtime:
             _ctypes.dlclose(self._handle)
 
 
-class Storages:
-    """search.cpp, growth.cpp and marks.cpp. The first copy serves every graph, and stays."""
+class Helpers:
+    """search.cpp, growth.cpp, marks.cpp and guards.cpp. The first copy serves every graph."""
 
+    run_guards: Callable[..., bool] | None = None
     note_repeats: Callable[[torch.Tensor], None]
     marks: Callable[[list[torch.Tensor]], bytes]
     checksum: Callable[[torch.Tensor, int, int], int]
@@ -60,6 +61,9 @@ class Storages:
         checksum.restype = ctypes.c_uint64
         note = library["stoker_note_repeats"]
         note.argtypes, note.restype = (ctypes.py_object,), None
+        guards = library["stoker_guards"]
+        guards.restype = ctypes.py_object
+        cls.run_guards = guards()
         cls.note_repeats, cls.marks, cls.checksum = note, marks, checksum
 
 

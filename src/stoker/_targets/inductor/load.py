@@ -9,7 +9,7 @@ import numpy
 import torch
 
 from stoker._fx import attention, interpret
-from stoker._graph import caches, codec, model
+from stoker._graph import codec, model
 from stoker._graph.expr import Sym, evaluate
 from stoker._graph.model import Graph, Int, Tensor
 from stoker._targets import Artifact, NativeError, Run
@@ -17,7 +17,7 @@ from stoker._targets.inductor import libraries
 from stoker._targets.inductor.manifest import Manifest, Site, arranger
 
 # The kinds of input and the flags of a tensor, as runtime.cpp numbers them.
-_TENSOR, _INT = 1, 2
+_TENSOR, _INT, _UNREAD = 1, 2, 6
 _WRITTEN, _ON_DEVICE, _GROWS, _ANYWHERE = 1, 2, 4, 8
 _SCALARS = {"none": 0, "float": 3, "bool": 4, "int": 5}
 _SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -25,8 +25,8 @@ _SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 def load(graph: Graph, blobs: Mapping[str, bytes], replays: bool) -> Artifact:
     manifest = codec.unpack(blobs["manifest"], Manifest, "manifest")
-    if "storages" in blobs:
-        libraries.Storages.load(blobs["storages"])
+    if "helpers" in blobs:
+        libraries.Helpers.load(blobs["helpers"])
     library: Any = libraries.runtime(blobs["library"])
     if "model" in blobs:
         from stoker._targets.inductor import cuda
@@ -34,10 +34,10 @@ def load(graph: Graph, blobs: Mapping[str, bytes], replays: bool) -> Artifact:
         library = cuda.Launcher(library, graph, manifest, blobs["model"], replays)
     sites = [_site(site) for site in manifest.sites]
     arrange = arranger(manifest)
-    started = caches.started(graph) if "storages" in blobs else ()
     outputs = (len(manifest.fresh), *manifest.fresh)
     given = (len(graph.symbols), *map(Sym, range(len(graph.symbols))), len(graph.inputs))
-    table_for = _table_maker([*given, *_rows(graph, launched="model" in blobs), *outputs])
+    rows = _rows(graph, {*manifest.unread}, launched="model" in blobs)
+    table_for = _table_maker([*given, *rows, *outputs])
 
     def run_site(number: int, values: list[Any]) -> list[torch.Tensor]:
         return sites[number](values)
@@ -49,8 +49,8 @@ def load(graph: Graph, blobs: Mapping[str, bytes], replays: bool) -> Artifact:
             results = library.run(args, table, run_site)
             if type(results) is list:
                 results = results if arrange is None else arrange(args, results)
-                for place in started:
-                    libraries.Storages.note_repeats(results[place])
+                for place in manifest.started:
+                    libraries.Helpers.note_repeats(results[place])
                 return results
             if results is None:
                 return None
@@ -76,12 +76,14 @@ def _table_maker(cells: list[Any]) -> Callable[[tuple[int, ...]], bytes]:
     return table_for
 
 
-def _rows(graph: Graph, launched: bool) -> Iterator[Any]:
+def _rows(graph: Graph, unread: set[int], launched: bool) -> Iterator[Any]:
     """What runtime.cpp checks each input against."""
     written, device = model.mutated_inputs(graph), model.device_of(graph) if launched else None
     anywhere = attention.state_inputs(graph) if launched else ()
     for place, spec in enumerate(graph.inputs):
-        if isinstance(spec, Tensor):
+        if place in unread:
+            yield _UNREAD
+        elif isinstance(spec, Tensor):
             offset = -1 if spec.offset is None else spec.offset
             flags = _WRITTEN * (place in written) | _ON_DEVICE * (spec.device == device)
             flags |= _ANYWHERE * (place in anywhere)

@@ -32,6 +32,9 @@ class Manifest(Struct, frozen=True):
     outputs: tuple[Output, ...]
     # For each native output, whether eager gives it memory of its own.
     fresh: tuple[bool, ...]
+    # The outputs that are a prompt's new caches, and the weights that only preparing reads.
+    started: tuple[int, ...] = ()
+    unread: tuple[int, ...] = ()
 
 
 def arranger(manifest: Manifest) -> Callable[[list[Any], list[Any]], list[Any]] | None:

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 import torch
 
 from stoker._fx import names
-from stoker._kernels.formats.table import FORMATS
+from stoker._kernels.formats.table import FORMATS, Layout
 from stoker._targets.inductor import libraries
 
-_BY_OUTPUT, _BY_INPUT = 0, 1
 # A call of such a function lets go of the GIL.
 _SIGNATURE = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 10)
 
@@ -36,7 +35,7 @@ class Packer:
                 rows = part[index].resolve_neg()
                 rows = rows if 1 in rows.stride() else rows.contiguous()
                 apart, step = rows.stride()
-                layout = (apart, _BY_OUTPUT) if step == 1 else (step, _BY_INPUT)
+                layout = (apart, Layout.BY_OUTPUT) if step == 1 else (step, Layout.BY_INPUT)
                 if (
                     size := pack(*rows.shape, taps, rows.data_ptr(), *layout, *formats, address)
                 ) < 0:

@@ -38,12 +38,12 @@ _CAPABILITIES = {
     "x86-64-v4": "-DCPU_CAPABILITY_AVX512",
     "armv8-a": "-DCPU_CAPABILITY_NEON -DAT_BUILD_ARM_VEC256_WITH_SLEEF",
 }
-_STORAGES = ("search.o", "growth.o", "marks.o")
-_RUNTIME = ("runtime.o", *_STORAGES)
+_HELPERS = ("search.o", "growth.o", "marks.o", "guards.o")
+_RUNTIME = ("runtime.o", *_HELPERS)
 # Each shared library's objects, and what it is linked with.
 _SHARED_LIBRARIES = {
     "runtime.so": (("runtime.o",), (*_LINKING, *_LIBRARIES)),
-    "storages.so": (_STORAGES, (*_LINKING, *_LIBRARIES)),
+    "helpers.so": (_HELPERS, (*_LINKING, *_LIBRARIES)),
     "product.so": (tuple(f"{name}.o" for name in library.PRODUCT), ("-shared",)),
     "rounded.so": (tuple(f"{name}.o" for name in library.PRODUCT + library.ROUNDED), ("-shared",)),
 }
@@ -96,9 +96,9 @@ def runtime_library(platform: str) -> bytes:
     return _library(platform, "runtime.so").read_bytes()
 
 
-def storage_library(platform: str) -> bytes:
-    """The code that storages point to. They outlive any graph, so a client never unloads it."""
-    return _library(platform, "storages.so").read_bytes()
+def helper_library(platform: str) -> bytes:
+    """The code that guards and storages use. They outlive any graph, so it is never unloaded."""
+    return _library(platform, "helpers.so").read_bytes()
 
 
 def timed_library(platform: str, has_fewer_bits: bool) -> Path:

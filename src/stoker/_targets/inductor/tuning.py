@@ -12,7 +12,7 @@ from typing import Annotated
 import msgspec
 import torch
 
-from stoker._kernels.ops.declare import Layout
+from stoker._kernels.formats.table import Layout
 from stoker._paths import write_atomically
 from stoker._protocol.platform import host_platforms
 from stoker._targets import shared

@@ -4,10 +4,8 @@ import collections
 import contextlib
 import functools
 import gc
-import itertools
 import json
 import math
-import operator
 import os
 import sys
 import types
@@ -226,7 +224,7 @@ def precisions() -> tuple[str, ...]:
     read = _C._get_fp32_precision_getter
     found = read("mkldnn", "matmul"), read("mkldnn", "conv"), read("mkldnn", "rnn")
     # Asking for full precision changes nothing.
-    same = (_UNSET.get(each, each) for each in found)
+    same = [_UNSET.get(each, each) for each in found]
     return *same, str(_C._get_deterministic_fill_uninitialized_memory())
 
 
@@ -262,8 +260,6 @@ def namespace(
 
 
 NAMESPACE: dict[str, Any] = {
-    **{name: getattr(operator, name) for name in ("getitem", "itemgetter", "contains", "is_")},
-    "chain": itertools.chain,
     "modules": sys.modules,
     "environ": os.environ,
     "fingerprint": fingerprint,

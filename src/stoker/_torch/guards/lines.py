@@ -1,9 +1,11 @@
 """The lines of a trace's guards, and the functions that are made of them."""
 
+import itertools
 import re
+import struct
 import types
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from stoker._torch.guards.causes import Subject
 from stoker._torch.guards.conditions import PINNING
@@ -12,28 +14,23 @@ _CALL = "function, args, kwargs"
 _LOCALS = "L = {'function': function, 'args': args, 'kwargs': kwargs}"
 # A variable is named after its line. Users' text, in quotes, is matched so that it is left alone.
 _TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_VARIABLES = re.compile(_TEXT + r"|((?<![\w.])v\d+\b)")
-_V, _K, _C = r"(v\d+)", r"(K\[\d+\]) or bind\(\d+, [\w()]+\)", rf"({_TEXT}|[-+.e\d]+|C\[\d+\])"
-_TYPES = "all(map(is_, map(type, {0}), {1}))"
-# The most common lines, and how many of them are run at once by loops in C. The first that come are
-# those of a value's type, on which later ones rely.
-_CONDITIONS = {
-    rf"type\({_V}\) is {_K}": _TYPES,
-    rf"{_V} is {_K}": "all(map(is_, {0}, {1}))",
-    rf"{_V} is (True|False|None)": "all(map(is_, {0}, {1}))",
-    rf"type\({_V}\) is (int|str|float) and \1 == {_C}": _TYPES + " and {0} == {2}",
-    rf"type\({_V}\) is (tuple|list) and INTS.issuperset\(map\(type, \1\)\) and \1 == {_C}": (
-        _TYPES + " and INTS.issuperset(map(type, chain(*{0}))) and {0} == {2}"
-    ),
-    rf"len\({_V}\) == (\d+)": "(*map(len, {0}),) == {1}",
-    rf"not {_V}\[{_C}\]": "not any(map(getitem, {0}, {1}))",
-    rf"{_C} not in {_V}": "not any(map(contains, {1}, {0}))",
-}
-_READS = {
-    rf"{_V}\[{_C}\]": "map(getitem, {0}, {1})",
-    rf"{_V}\.(\w+)": "map(getattr, {0}, {1})",
-}
-_LEAST_ALIKE = 4
+_VARIABLES = re.compile(_TEXT + r"|(?<![\w.])v(\d+)\b")
+_V, _C = r"v(?P<value>\d+)", rf"(?P<constant>{_TEXT}|[-+.e\d]+|C\[\d+\])"
+_BOUND = r"K\[(?P<number>\d+)\] or bind\(\d+, [\w()]+\)"
+_INTS = r"(?:INTS.issuperset\(map\(type, v\1\)\) and )?"
+# The lines that guards.cpp can run, in the order of its kinds. The first two are reads.
+_KINDS = (
+    rf"{_V}\[{_C}\]",
+    rf"{_V}\.(?P<name>\w+)",
+    rf"type\({_V}\) is {_BOUND}",
+    rf"{_V} is {_BOUND}",
+    rf"{_V} is (?P<constant>True|False|None)",
+    rf"type\({_V}\) is (?:int|str|float|tuple|list) and {_INTS}v\1 == {_C}",
+    rf"len\({_V}\) == (?P<number>\d{{1,9}})",
+    rf"not {_V}\[{_C}\]",
+    rf"{_C} not in {_V}",
+)
+_READS = 2
 
 
 class Lines:
@@ -43,7 +40,6 @@ class Lines:
         # Of each line that is a condition, the values that it is about.
         self._shown: dict[int, str] = {}
         self._conditions: set[str] = set()
-        self._barriers: set[int] = set()
 
     def require(self, condition: str, about: Subject | None = None, *variables: str) -> None:
         if condition not in self._conditions:
@@ -56,96 +52,65 @@ class Lines:
         self.all.append(expression)
         return f"v{len(self.all) - 1}"
 
-    def barrier(self) -> None:
-        """No later line runs before those so far."""
-        self._barriers.add(len(self.all))
-
     def code(self, assumed: list[str]) -> types.CodeType:
         """`failure` gives the number and values of the first line that fails, or None. Once it has
-        passed, `holds` checks the same lines more quickly. `assumed` gives what is pinned."""
-        in_order = (
+        passed, `holds` checks the same lines more quickly, with the function of guards.cpp.
+        `assumed` gives what is pinned."""
+        in_python = (
             f"if not ({line}): return [{at}, {self._shown[at]}]"
             if at in self._shown
             else f"v{at} = {line}"
             for at, line in enumerate(self.all)
         )
-        quick = _Quick(self.all)
-        steps = [step for is_read, lines in self._by_depth() for step in quick.run(lines, is_read)]
+        quick = _Quick([at for at in range(len(self.all)) if at not in self._shown])
         functions = {
-            f"failure({_CALL})": [_LOCALS, *in_order],
-            f"holds({_CALL})": [_LOCALS, "V = []", *steps, "return True"],
+            f"failure({_CALL})": [_LOCALS, *in_python],
+            f"holds(run, {_CALL})": [_LOCALS, *quick.body(self.all), "return True"],
             f"assumed({_listed(PINNING)})": [f"return ({_listed(assumed)})"],
         }
-        source = "".join(f"{name} = {value}\n" for value, name in quick.globals.items()) + "".join(
+        source = f"steps = bytearray({b''.join(quick.steps)!r})\n"
+        source += f"constants = ({_listed(quick.constants)})\n" + "".join(
             f"def {head}:\n" + "".join(f"    {line}\n" for line in body)
             for head, body in functions.items()
         )
         return compile(source, "<stoker guards>", "exec")
 
-    def _by_depth(self) -> Iterator[tuple[bool, list[int]]]:
-        """Reads and conditions in turn. A value's conditions come before what is read from it."""
-        turns: dict[int, list[int]] = defaultdict(list)
-        made: dict[str, int] = {}
-        first = 0
-        for at, line in enumerate(self.all):
-            if at in self._barriers:
-                first = max(turns, default=0) // 2 * 2 + 2
-            ready = max([first, *(made[name] for name in _VARIABLES.findall(line) if name)])
-            if at not in self._shown:
-                made[f"v{at}"] = ready + 2
-            turns[ready + (at not in self._shown)].append(at)
-        return ((turn % 2 == 1, turns[turn]) for turn in sorted(turns))
-
 
 class _Quick:
-    """Writes lines so that those which are alike share one loop. Their values lie in a list V."""
+    """Writes neighbouring lines as steps for guards.cpp. The values that are read lie in a list."""
 
-    def __init__(self, lines: Sequence[str]) -> None:
-        self._lines = lines
-        self._places: dict[str, int] = {}
-        # Their names, by the text of their values.
-        self.globals: dict[str, str] = {}
+    def __init__(self, reads: list[int]) -> None:
+        self._places = {line: place for place, line in enumerate(reads)}
+        self.steps: list[bytes] = []
+        # The text of each, with its place.
+        self.constants: dict[str, int] = {}
 
-    def run(self, numbers: list[int], are_reads: bool) -> Iterator[str]:
-        left = {at: self._lines[at] for at in numbers}
-        for pattern, loop in (_READS if are_reads else _CONDITIONS).items():
-            alike = {
-                at: m.groups() for at, line in left.items() if (m := re.fullmatch(pattern, line))
-            }
-            if len(alike) < _LEAST_ALIKE:
-                # A type still has to come first.
-                if loop is _TYPES:
-                    yield from (
-                        self._step(self._spelled(left.pop(at)), [at], False) for at in alike
-                    )
-                continue
-            columns = [*zip(*alike.values())]
-            if "getattr" in loop:
-                columns[1] = tuple(map(repr, columns[1]))
-            left = {at: line for at, line in left.items() if at not in alike}
-            yield self._step(loop.format(*map(self._column, columns)), alike, are_reads)
-        for at, line in left.items():
-            yield self._step(f"({self._spelled(line)}){',' * are_reads}", [at], are_reads)
+    def body(self, lines: list[str]) -> Iterator[str]:
+        yield f"V = [None] * {len(self._places)}"
+        written = (self._step(*each) or self._in_python(*each) for each in enumerate(lines))
+        for kind, alike in itertools.groupby(written, type):
+            parts: list[Any] = [*alike]
+            if kind is bytes:
+                first, end = len(self.steps), len(self.steps) + len(parts)
+                self.steps += parts
+                parts = [f"if not run({first}, {end}, steps, constants, K, V): return False"]
+            yield from parts
 
-    def _step(self, expression: str, numbers: Iterable[int], are_reads: bool) -> str:
-        if not are_reads:
-            return f"if not ({expression}): return False"
-        self._places |= {f"v{at}": place for place, at in enumerate(numbers, len(self._places))}
-        return f"V += {expression}"
+    def _step(self, at: int, line: str) -> bytes | None:
+        for kind, pattern in enumerate(_KINDS):
+            if (kind < _READS) == (at in self._places) and (match := re.fullmatch(pattern, line)):
+                parts = match.groupdict()
+                if (operand := parts.get("number")) is None:
+                    text = parts.get("constant") or repr(parts["name"])
+                    operand = self.constants.setdefault(text, len(self.constants))
+                value, result = self._places[int(parts["value"])], self._places.get(at, 0)
+                return struct.pack("4i8x", kind, value, int(operand), result)
+        return None
 
-    def _spelled(self, line: str) -> str:
-        return _VARIABLES.sub(lambda m: f"V[{self._places[m[1]]}]" if m[1] else m[0], line)
-
-    def _column(self, items: Sequence[str]) -> str:
-        """An expression for the tuple of them."""
-        if items[0] in self._places:
-            return f"{self._global(f'itemgetter{(*map(self._places.get, items),)}')}(V)"
-        if items[0].startswith("K["):
-            return f"{self._global(f'itemgetter({_listed(item[2:-1] for item in items)})')}(K)"
-        return self._global(f"({_listed(items)})")
-
-    def _global(self, value: str) -> str:
-        return self.globals.setdefault(value, f"g{len(self.globals)}")
+    def _in_python(self, at: int, line: str) -> str:
+        line = _VARIABLES.sub(lambda m: f"V[{self._places[int(m[1])]}]" if m[1] else m[0], line)
+        is_read = at in self._places
+        return f"V[{self._places[at]}] = {line}" if is_read else f"if not ({line}): return False"
 
 
 def _listed(items: Iterable[str]) -> str:

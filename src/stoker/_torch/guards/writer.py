@@ -115,14 +115,12 @@ class Writer:
         for condition in extra:
             self.lines.require(condition)
         self._leaves(root)
-        self.lines.barrier()
         # Arguments go first, because most often they are what tells two traces apart.
         self._group([value for value in root.children if _is_argument(value)])
         for expression in self.recording.expressions:
             path, _, rest = expression.partition(".stride()")
             if not (path in any_strides and re.match(r"\[\d+\] == ", rest)):
                 self._expression(expression)
-        self.lines.barrier()
         self._in_model = True
         self._group([value for value in root.children if not _is_argument(value)])
         for name, args in self.recording.relations:
@@ -162,13 +160,11 @@ class Writer:
     def _group(self, values: list[Value]) -> None:
         for value in values:
             self._visit(value, self.recording.root)
-        self.lines.barrier()
         if self._tensors:
             variables, specs, paths = zip(*self._tensors)
             condition = self._quickly(conditions.Tensors(specs), ", ".join(variables))
             self.lines.require(condition, ("tensors", paths, specs), *variables)
             self._tensors = []
-        self.lines.barrier()
 
     def _visit(self, value: Value, parent: Value) -> None:
         example: Any = value.arguments.get("example_value")

@@ -12,7 +12,7 @@ struct PyMethodDef {
   int flags;
   const char* doc;
 };
-extern PyObject _Py_NoneStruct;
+extern PyObject _Py_NoneStruct, PyTuple_Type, PyList_Type;
 void Py_IncRef(PyObject*);
 void Py_DecRef(PyObject*);
 PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject*, PyObject*);
@@ -21,6 +21,7 @@ ssize_t PyList_Size(PyObject*);
 PyObject* PyList_GetItem(PyObject*, ssize_t);
 int PyList_SetItem(PyObject*, ssize_t, PyObject*);
 char* PyBytes_AsString(PyObject*);
+char* PyByteArray_AsString(PyObject*);
 PyObject* PyBytes_FromStringAndSize(const char*, ssize_t);
 void* PyLong_AsVoidPtr(PyObject*);
 long long PyLong_AsLongLong(PyObject*);
@@ -30,7 +31,14 @@ PyObject* PyFloat_FromDouble(double);
 PyObject* PyBool_FromLong(long);
 PyObject* PyUnicode_DecodeUTF8(const char*, ssize_t, const char*);
 PyObject* PyObject_CallFunctionObjArgs(PyObject*, ...);
-int PyObject_IsInstance(PyObject*, PyObject*);
+PyObject* PyObject_Type(PyObject*);
+int PyType_IsSubtype(PyObject*, PyObject*);
+PyObject* PyObject_GetItem(PyObject*, PyObject*);
+ssize_t PyObject_Size(PyObject*);
+int PyObject_IsTrue(PyObject*);
+int PyObject_RichCompareBool(PyObject*, PyObject*, int);
+int PySequence_Contains(PyObject*, PyObject*);
+PyObject* PyTuple_GetItem(PyObject*, ssize_t);
 PyObject* PyErr_Occurred();
 void PyErr_Clear();
 void PyErr_Fetch(PyObject**, PyObject**, PyObject**);
@@ -42,6 +50,16 @@ PyObject* PyUnicode_InternFromString(const char*);
 }
 PyObject* THPVariable_Wrap(const at::TensorBase&);
 #pragma GCC visibility pop
+
+// METH_FASTCALL and Py_EQ.
+constexpr int kFastCall = 0x80, kEqual = 2;
+
+// Only its address, which the object keeps valid.
+inline PyObject* type_of(PyObject* object) {
+  PyObject* const type = PyObject_Type(object);
+  Py_DecRef(type);
+  return type;
+}
 
 // The tensor that an instance of torch.Tensor stands for. It is undefined if Python has raised.
 inline at::Tensor unpack(PyObject* object) {

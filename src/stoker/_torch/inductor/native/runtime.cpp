@@ -19,9 +19,8 @@
 
 namespace {
 
-constexpr int kFastCall = 0x80;
 // The kinds of input in a table; load.py writes it.
-enum Kind : int64_t { kUnused, kTensor, kInt, kFloat, kBool, kFreeInt };
+enum Kind : int64_t { kUnused, kTensor, kInt, kFloat, kBool, kFreeInt, kUnread };
 enum Flag : int64_t { kWritten = 1, kOnDevice = 2, kGrows = 4, kAnywhere = 8 };
 // What Triton's kernels assume of every address.
 constexpr uintptr_t kAlignment = 16;
@@ -117,7 +116,7 @@ at::Tensor checked_tensor(PyObject* object, const int64_t*& row, Call& call) {
   const bool written = flags & kWritten, grows = flags & kGrows;
   at::IntArrayRef sizes(row + 4, rank), strides(row + 4 + rank, rank);
   row += 4 + 2 * rank;
-  if (PyObject_IsInstance(object, tensor_class) != 1) return {};
+  if (!PyType_IsSubtype(type_of(object), tensor_class)) return {};
   at::Tensor tensor = unpack(object);
   if (!tensor.defined()) return {};
   const bool on_device = flags & kAnywhere ? !tensor.is_cpu() : flags & kOnDevice;
@@ -152,6 +151,9 @@ bool read_inputs(PyObject* list, const int64_t*& row, Call& call, Tensors& input
       case kTensor:
         inputs.push_back(checked_tensor(object, row, call));
         if (!inputs.back().defined()) return false;
+        continue;
+      case kUnread:
+        inputs.emplace_back();
         continue;
       case kInt:
         if (PyLong_AsLongLong(object) != *row++) return false;
@@ -239,10 +241,10 @@ void share_versions(const Tensors& inputs, const Tensors& outputs) {
     }
 }
 
-void run_without_gil(Call& call, Tensors& inputs, const int64_t* fresh, Tensors& outputs) {
+void run_without_gil(Call& call, const Tensors& inputs, const int64_t* fresh, Tensors& outputs) {
   Handles in, out(outputs.size(), nullptr);
-  const bool has_views = !std::all_of(fresh, fresh + out.size(), std::identity());
-  for (at::Tensor& input : inputs) in.push_back(handle_of(has_views ? input : std::move(input)));
+  // The inputs are held until the GIL is back. torch takes it when a tensor is left to Python alone.
+  for (const at::Tensor& input : inputs) in.push_back(handle_of(input));
   WithoutGil released(call);
   // Gives a new thread the count that torch.set_num_threads chose.
   at::internal::lazy_init_num_threads();
@@ -258,7 +260,7 @@ void run_without_gil(Call& call, Tensors& inputs, const int64_t* fresh, Tensors&
   // The compiler may drop an operator such as `x + 0`, and return its input.
   for (size_t place = 0; place < out.size(); place++)
     if (fresh[place]) make_own(outputs[place]);
-  if (has_views) share_versions(inputs, outputs);
+  if (!std::all_of(fresh, fresh + out.size(), std::identity())) share_versions(inputs, outputs);
 }
 
 // run(inputs, table, run_site): the outputs, None if the inputs do not fit, or an error's text.
