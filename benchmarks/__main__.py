@@ -253,7 +253,7 @@ def targets(lab: Lab, options: argparse.Namespace) -> None:
     """IREE and XLA, through stoker.compile and by themselves, on weights that are aligned."""
     contenders, rows = ["eager", "stoker.compile", "IREE", "bare IREE", "XLA", "bare XLA"], []
     for name in options.model or SUITE:
-        for threads, times in lab.probe("steady", name, contenders, True).items():
+        for threads, times in lab.probe("steady", name, contenders).items():
             del times["FLOP limit"]
             costs = [f"{times[n][1] / times[f'bare {n}'][1]:.2f}x" for n in ("IREE", "XLA")]
             row = {"model": name, "threads": threads, **quartiles(times)}

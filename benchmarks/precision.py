@@ -71,7 +71,7 @@ def steady(name: str, contenders: list[str]) -> dict[int, dict[str, Any]]:
     """Each contender's milliseconds on 1 and 2 threads, and its lowest cosine to eager's result."""
     workload, found = models.load(name), {}
     expected, flops = workload.model(*workload.args), peers.flops(workload)
-    calls = {each: _ready(workload, each) for each in contenders if each not in _PEERS}
+    calls = {n: _ready(copy.deepcopy(workload), n) for n in contenders if n not in _PEERS}
     for threads in (1, 2):
         torch.set_num_threads(threads)
         calls |= {each: _ready(workload, each) for each in contenders if each in _PEERS}

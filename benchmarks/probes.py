@@ -129,19 +129,18 @@ def interleaved(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, l
 
 
 @torch.no_grad()
-def steady(
-    name: str, contenders: list[str], align: bool = False
-) -> dict[int, dict[str, list[float]]]:
+def steady(name: str, contenders: list[str]) -> dict[int, dict[str, list[float]]]:
     """Each contender's milliseconds on 1 and 2 threads. All are checked against float64."""
     workload, found = (architectures if name in architectures.FAMILIES else models).load(name), {}
-    for tensor in workload.model.state_dict(keep_vars=True).values() if align else ():
-        tensor.data = tensor.data.clone()
     wide = [arg.double() if arg.is_floating_point() else arg for arg in workload.args]
     exact = copy.deepcopy(workload.model).double()(*wide)
     eager_error = (workload.model(*workload.args) - exact).abs().max()
+    # With shared weights, one contender would warm the cache for another, and stock's use of their
+    # addresses would have `freeze` compare them all at each call.
+    own = {contender: copy.deepcopy(workload) for contender in contenders}
     for threads in (1, 2):
         torch.set_num_threads(threads)
-        calls = {contender: _ready(workload, contender) for contender in contenders}
+        calls = {contender: _ready(own[contender], contender) for contender in contenders}
         for contender, call in calls.items():
             error = (call() - exact).abs().max()
             assert error <= 10 * eager_error, (contender, error, eager_error)

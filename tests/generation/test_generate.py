@@ -149,6 +149,31 @@ def test_beams_share_what_they_have_of_the_encoder():
     assert torch.equal(keys.index_select(0, torch.tensor([1, 1, 1, 3, 3, 3]))[0], before[1] + 1)
 
 
+class Prompt(torch.nn.Module):
+    def forward(self, query, seen):
+        keys, values = seen * 2, seen + 1
+        return torch.nn.functional.scaled_dot_product_attention(query, keys, values), keys, values
+
+
+@torch.no_grad()
+def test_the_memory_of_beams_is_used_again_only_once_it_is_free():
+    if not versions.since(13):
+        pytest.skip("it has no hook for writes to a storage")
+    run, query = stoker.compile(Prompt(), options={"policy": "sync"}), torch.randn(4, 2, 3, 64)
+    texts = [torch.randn(1, 2, 2100, 64).repeat(4, 1, 1, 1) for _ in range(3)]
+    with only_native_calls():
+        run(query, texts[0])
+        held, dropped = (run(query, text) for text in texts[:2])
+        addresses = {cache.const_data_ptr() for cache in dropped[1:]}
+        del dropped
+        # The allocator would give these the same addresses, if it had got them back.
+        others = [torch.empty_like(texts[0]) for _ in range(8)]
+        again = run(query, texts[2])
+    assert addresses.isdisjoint(other.const_data_ptr() for other in others)
+    assert addresses & {cache.const_data_ptr() for cache in again[1:]}
+    torch.testing.assert_close((held, again), tuple(Prompt()(query, t) for t in texts[::2]))
+
+
 @slow
 def test_a_state_space_model_has_two_graphs():
     model, compiled = models("mamba")

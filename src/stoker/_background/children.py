@@ -67,16 +67,18 @@ class Child:
 
     def tell(self, order: object) -> None:
         self._since = time.monotonic()
-        self.channel.settimeout(60)
         # `answer` says what has happened to a child that does not listen.
         with contextlib.suppress(OSError), runner.blocked():
+            self.channel.settimeout(60)
             self.channel.sendall(b"!" + pickle.dumps(order), socket.MSG_NOSIGNAL)
 
     def answer(self, seconds: float) -> Any:
         """Raises TimeoutError if the child is still at work after this long."""
         deadline, waiter = time.monotonic() + seconds, select.poll()
-        waiter.register(self.channel, select.POLLIN)
-        while True:
+        # Another thread may have ended the child.
+        with contextlib.suppress(ValueError):
+            waiter.register(self.channel, select.POLLIN)
+        while not self._is_ended:
             with runner.blocked():
                 if waiter.poll(_LOOK_SECONDS * 1000) or self._is_ended:
                     break

@@ -41,10 +41,11 @@ class Runtime:
 
 
 class Helpers:
-    """search.cpp, growth.cpp, marks.cpp and guards.cpp. The first copy serves every graph."""
+    """What caches, frozen weights and guards call. The first copy serves every graph, and stays."""
 
     run_guards: Callable[..., bool] | None = None
     note_repeats: Callable[[torch.Tensor], None]
+    drop_spares: Callable[[], None]
     marks: Callable[[list[torch.Tensor]], bytes]
     checksum: Callable[[torch.Tensor, int, int], int]
 
@@ -63,7 +64,7 @@ class Helpers:
         note.argtypes, note.restype = (ctypes.py_object,), None
         guards = library["stoker_guards"]
         guards.restype = ctypes.py_object
-        cls.run_guards = guards()
+        cls.run_guards, cls.drop_spares = guards(), library["stoker_drop_spares"]
         cls.note_repeats, cls.marks, cls.checksum = note, marks, checksum
 
 

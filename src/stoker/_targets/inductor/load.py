@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -58,6 +59,8 @@ def load(graph: Graph, blobs: Mapping[str, bytes], replays: bool) -> Artifact:
 
         return run
 
+    if manifest.started:
+        weakref.finalize(library, libraries.Helpers.drop_spares)
     return for_symbols
 
 

@@ -38,7 +38,7 @@ _CAPABILITIES = {
     "x86-64-v4": "-DCPU_CAPABILITY_AVX512",
     "armv8-a": "-DCPU_CAPABILITY_NEON -DAT_BUILD_ARM_VEC256_WITH_SLEEF",
 }
-_HELPERS = ("search.o", "growth.o", "marks.o", "guards.o")
+_HELPERS = ("search.o", "spares.o", "growth.o", "marks.o", "guards.o")
 _RUNTIME = ("runtime.o", *_HELPERS)
 # Each shared library's objects, and what it is linked with.
 _SHARED_LIBRARIES = {

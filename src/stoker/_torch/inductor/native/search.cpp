@@ -119,6 +119,7 @@ extern "C" void stoker_note_repeats(PyObject* object) {
   const int64_t repeats = has_hook(storage) ? 1 : repeats_in(static_cast<const char*>(storage.data()), tensor.size(0), part);
   if (repeats == 1) return;
   c10::DataPtr& memory = storage._mutable_data_ptr_no_checks();
+  keep_when_freed(memory, storage.nbytes());
   memory = new_share(std::shared_ptr<Block>(new Block{std::move(memory), storage.nbytes(), storage.nbytes(), repeats, part}));
   set_hook(storage, separate);
 }

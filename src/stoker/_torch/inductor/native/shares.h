@@ -28,6 +28,9 @@ struct Share {
   c10::DataPtr copy;
 };
 
+// spares.cpp, for the memory of a cache whose rows repeat.
+void keep_when_freed(c10::DataPtr& memory, size_t bytes);
+
 inline void release(void* share) { delete static_cast<Share*>(share); }
 
 // With the lock held. Null once the storage may have been written to, or has other memory.
