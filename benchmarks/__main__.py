@@ -1,14 +1,13 @@
-"""Print the tables of docs/performance.md."""
+"""Measure the tables of docs/performance.md, and keep them in benchmarks/results."""
 
 import argparse
-import collections
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-from statistics import geometric_mean
 
-from benchmarks import client
+from benchmarks import client, report
 from benchmarks.architectures import FAMILIES
 from benchmarks.fleet import fleet
 from benchmarks.harness import Lab, laboratory, median, quartiles, spread, table
@@ -64,8 +63,8 @@ def start(lab: Lab, options: argparse.Namespace) -> None:
         if name in SUITE:
             backend.append(_backend_row(name, runs))
     if backend:
-        table('Start-up of backend="stoker", in seconds', backend)
-    table("Start-up of stoker.compile, in seconds", background)
+        table('Start-up of backend="stoker", in seconds', backend, "start_backend")
+    table("Start-up of stoker.compile, in seconds", background, "start")
 
 
 def _ratio(runs: dict, ours: str, theirs: str, figure: str = "first") -> str:
@@ -116,7 +115,11 @@ def ragged(lab: Lab, options: argparse.Namespace) -> None:
     slowest = {name: max(seconds for _, seconds in found) for name, found in timings.items()}
     row = {name: f"{seconds:.3f}" for name, seconds in slowest.items()}
     beyond = f"{slowest['stoker.compile'] - slowest['eager']:+.3f}"
-    table("Slowest of 500 ragged MiniLM requests, in seconds", [row | {"beyond eager": beyond}])
+    table(
+        "Slowest of 500 ragged MiniLM requests, in seconds",
+        [row | {"beyond eager": beyond}],
+        "ragged",
+    )
 
     figure = Figure(figsize=(8, 3.2), layout="constrained")
     axes = figure.subplots()
@@ -136,24 +139,18 @@ def ragged(lab: Lab, options: argparse.Namespace) -> None:
 def steady(lab: Lab, options: argparse.Namespace) -> None:
     """Latency once everything is compiled."""
     peers = ["eager", "stock", "stock freezing", "ONNX Runtime"]
-    contenders, rows, found = [*peers, "backend", "stoker.compile", "freeze"], [], []
+    contenders, rows = [*peers, "backend", "stoker.compile", "freeze"], []
     if options.contender:
         contenders = list(dict.fromkeys(["eager", "stock", *options.contender]))
     for name in options.model or (*SUITE, "MiniLM 16x128 dynamic", "distilgpt2 decode step"):
         for threads, times in lab.probe("steady", name, contenders).items():
             rows.append({"model": name, "threads": threads, **quartiles(times)})
-            found.append(times)
-    table("Steady latency, in milliseconds", rows)
-    gains = {
-        name: f"{geometric_mean(times['stock'][1] / times[name][1] for times in found):.2f}x"
-        for name in found[0]
-    }
-    table("Speed-up over stock, geometric mean", [gains])
+    table("Steady latency, in milliseconds", rows, "steady")
 
 
 def families(lab: Lab, options: argparse.Namespace) -> None:
     """A model of each family, beside each peer at its best float32 setting."""
-    peers, rows, gains = ["stock", "stock freezing", "ONNX Runtime", "OpenVINO"], [], []
+    peers, rows = report.PEERS, []
     for name in options.model or FAMILIES:
         found = lab.probe("steady", name, ["eager", *peers, "stoker.compile", "freeze"])
         for threads, times in found.items():
@@ -163,19 +160,16 @@ def families(lab: Lab, options: argparse.Namespace) -> None:
                 "default over stock": times["stock"][1] / times["stoker.compile"][1],
                 "`freeze` over the fastest peer": best / times["freeze"][1],
             }
-            gains.append(gain)
             cells = quartiles(times) | {what: f"{x:.2f}x" for what, x in gain.items()}
             rows.append({"model": name, "threads": threads} | cells)
-    table("Families of models, in milliseconds", rows)
-    means = {what: f"{geometric_mean(each[what] for each in gains):.2f}x" for what in gains[0]}
-    table("Geometric means", [means])
+    table("Families of models, in milliseconds", rows, "families")
 
 
 def precision(lab: Lab, options: argparse.Namespace) -> None:
     """Latency with fewer bits, beside the peers'."""
     from benchmarks.precision import CONTENDERS, OURS
 
-    rows, cosines, gains = [], [], collections.defaultdict(list)
+    rows, cosines = [], []
     steps = ("distilgpt2 decode step", "SmolLM2 decode step")
     for name in options.model or (*SUITE, "BERT-base 1x128", *steps):
         usual = ("eager", "eager bfloat16", *OURS) if name in steps else CONTENDERS
@@ -185,15 +179,11 @@ def precision(lab: Lab, options: argparse.Namespace) -> None:
             limits = {f"{form} limit": f"{ms:.1f}" for form, ms in found["limits"].items()}
             rows.append({"model": name, "threads": threads} | blank | quartiles(found["times"]))
             rows[-1] |= limits
-            gains["decode steps" if name in steps else "others"].append(found["times"])
         cosines.append(
             {"model": name} | blank | {n: f"{c:.5f}" for n, c in found["cosines"].items()}
         )
-    table("Steady latency with fewer bits, in milliseconds", rows)
-    table("The lowest cosine to eager's result in those runs", cosines)
-    for kind, found in gains.items():
-        means = {n: geometric_mean(t["freeze"][1] / t[n][1] for t in found) for n in found[0]}
-        table(f"Speed-up over `freeze`: {kind}", [{n: f"{m:.2f}x" for n, m in means.items()}])
+    table("Steady latency with fewer bits, in milliseconds", rows, "precision")
+    table("The lowest cosine to eager's result in those runs", cosines, "cosines")
 
 
 def accuracy(lab: Lab, options: argparse.Namespace) -> None:
@@ -205,9 +195,11 @@ def accuracy(lab: Lab, options: argparse.Namespace) -> None:
         for found in [lab.probe("precision.accuracy", name)]
         for figure in found["int8"]
     ]
-    table("Against float32", rows)
+    table("Against float32", rows, "accuracy")
     sizes = lab.probe("precision.weights", "MiniLM 4x32")
-    table("Prepared weights, over `freeze`'s", [{n: f"{s:.3f}x" for n, s in sizes.items()}])
+    table(
+        "Prepared weights, over `freeze`'s", [{n: f"{s:.3f}x" for n, s in sizes.items()}], "weights"
+    )
 
 
 def programs(lab: Lab, options: argparse.Namespace) -> None:
@@ -232,7 +224,9 @@ def programs(lab: Lab, options: argparse.Namespace) -> None:
                 "speed-up": f"{best / times['stoker.compile'][1]:.2f}x",
             }
         )
-    table("Whole programs. Start-up is in seconds, and steady runs in milliseconds", rows)
+    table(
+        "Whole programs. Start-up is in seconds, and steady runs in milliseconds", rows, "programs"
+    )
 
 
 def depth(lab: Lab, _: argparse.Namespace) -> None:
@@ -246,7 +240,7 @@ def depth(lab: Lab, _: argparse.Namespace) -> None:
         "build of 3 layers, and of 30": f"{few:.1f}, {many:.1f}, {many / few:.2f}x",
         "cold until native: stock, stoker": f"{stock:.0f}, {ours:.0f}, {ours / stock:.2f}x",
     }
-    table("SmolLM2, in seconds", [row])
+    table("SmolLM2, in seconds", [row], "depth")
 
 
 def targets(lab: Lab, options: argparse.Namespace) -> None:
@@ -258,15 +252,19 @@ def targets(lab: Lab, options: argparse.Namespace) -> None:
             costs = [f"{times[n][1] / times[f'bare {n}'][1]:.2f}x" for n in ("IREE", "XLA")]
             row = {"model": name, "threads": threads, **quartiles(times)}
             rows.append(row | {"over bare": ", ".join(costs)})
-    table("The other targets, in milliseconds", rows)
+    table("The other targets, in milliseconds", rows, "targets")
 
 
 def overhead(lab: Lab, options: argparse.Namespace) -> None:
     """What a call costs, and how the client's work grows with the graph."""
-    table("Two operators on 8 elements, in microseconds", [quartiles(lab.probe("overhead"))])
+    table(
+        "Two operators on 8 elements, in microseconds",
+        [quartiles(lab.probe("overhead"))],
+        "overhead",
+    )
     small, large = lab.probe("scaling", 12, 120)
     row = {n: f"{small[n]:.2f}, {large[n]:.2f}, {large[n] / small[n]:.1f}x" for n in small}
-    table("12 and 120 layers, in milliseconds", [row])
+    table("12 and 120 layers, in milliseconds", [row], "scaling")
 
 
 def swap(lab: Lab, options: argparse.Namespace) -> None:
@@ -293,7 +291,7 @@ def swap(lab: Lab, options: argparse.Namespace) -> None:
                 )
             cells = {label: spread(runs, label) for label in runs[0]}
             rows.append({"model": name, "threads": str(threads), **cells})
-    table("The slowest call around a swap, over an eager call", rows)
+    table("The slowest call around a swap, over an eager call", rows, "swap")
 
 
 def dropped(lab: Lab, options: argparse.Namespace) -> None:
@@ -302,7 +300,7 @@ def dropped(lab: Lab, options: argparse.Namespace) -> None:
     for label, given in (("default", {}), ("freeze", {"freeze": True}), ("off", {"policy": "off"})):
         found = zip(("MB", "threads", "open files"), *lab.probe("lifetime.dropped", given))
         rows.append({"options": label} | {name: f"{a:.0f}, {b:.0f}" for name, a, b in found})
-    table("After 10 models and after 100", rows)
+    table("After 10 models and after 100", rows, "dropped")
 
 
 def release(lab: Lab, options: argparse.Namespace) -> None:
@@ -318,7 +316,18 @@ def release(lab: Lab, options: argparse.Namespace) -> None:
                 cells = quartiles({"this code": ours, "the release": released}, digits=3)
                 ratio = f"{ours[1] / released[1]:.2f}x"
                 rows.append({"call": name, "threads": str(threads), **cells, "ratio": ratio})
-    table("A native call, in milliseconds", rows)
+        table("A native call, in milliseconds", rows)
+        rows = []
+        for name in (name for name in options.model or SUITE if name in SUITE):
+            lab.empty_the_server(), theirs.empty_the_server()
+            ours, released = (
+                side.probe("start", name, "backend", **env)["after first"]
+                for side, env in ((lab, {}), (theirs, old))
+            )
+            cells = {"this code": f"{ours:.1f}", "the release": f"{released:.1f}"}
+            rows.append({"model": name, **cells, "ratio": f"{ours / released:.2f}x"})
+    if rows:
+        table("A build, in seconds", rows)
 
 
 def cold(lab: Lab, options: argparse.Namespace) -> None:
@@ -337,7 +346,7 @@ def cold(lab: Lab, options: argparse.Namespace) -> None:
                 "slowest call: eager, cold": f"{eager:.2f}, {busy['slowest']:.2f}",
             }
         )
-    table("A cold start on every core, in seconds", rows)
+    table("A cold start on every core, in seconds", rows, "cold")
 
 
 def lstm(lab: Lab, options: argparse.Namespace) -> None:
@@ -347,7 +356,7 @@ def lstm(lab: Lab, options: argparse.Namespace) -> None:
         gains = [f"{times['eager'][1] / times[n][1]:.2f}x" for n in ("stoker.compile", "freeze")]
         row = dict(zip(("batch", "threads"), label.split())) | quartiles(times)
         rows.append(row | {"speed-ups": ", ".join(gains)})
-    table("The packed LSTM, in milliseconds", rows)
+    table("The packed LSTM, in milliseconds", rows, "lstm")
 
 
 def bundles(lab: Lab, options: argparse.Namespace) -> None:
@@ -367,7 +376,7 @@ def bundles(lab: Lab, options: argparse.Namespace) -> None:
                 "extra memory to load": f"{median(loads, 'grown') / weights - 1:.1%}",
             }
         )
-    table("Bundles", rows)
+    table("Bundles", rows, "bundles")
 
 
 def training(lab: Lab, options: argparse.Namespace) -> None:
@@ -378,7 +387,7 @@ def training(lab: Lab, options: argparse.Namespace) -> None:
             best = min(times["eager"][1], times["stock"][1])
             over = {"speed-up": f"{best / times['stoker.compile'][1]:.2f}x"}
             rows.append({"model": name, "threads": threads} | quartiles(times) | over)
-    table("A training step, in milliseconds", rows)
+    table("A training step, in milliseconds", rows, "training")
 
 
 def server(lab: Lab, options: argparse.Namespace) -> None:
@@ -430,12 +439,17 @@ def main() -> None:
     parser.add_argument("--contender", action="append", help="for steady, such as 'freeze'")
     parser.add_argument("--repeats", type=int, default=3, help="fresh processes for each figure")
     parser.add_argument("--plot", type=Path, default=Path("docs/latency.png"))
+    parser.add_argument("--dry", action="store_true", help="print the tables, and keep none")
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"unknown part {unknown.pop()!r}; the choices are {', '.join(parts)}")
+    # A choice of contenders gives only a part of a table.
+    if options.dry or options.contender:
+        os.environ["BENCH_DRY"] = "1"
     with laboratory() as lab:
         for name in options.parts or parts:
             parts[name](lab, options)
+    report.main()
 
 
 if __name__ == "__main__":

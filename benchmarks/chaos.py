@@ -253,7 +253,9 @@ def main() -> None:
             rows.append(lab.trial(*fault))
             print(rows[-1], file=sys.stderr, flush=True)
         table(
-            "Faults" if small else "Faults, but no full disk, which needs a mount namespace", rows
+            "Faults" if small else "Faults, but no full disk, which needs a mount namespace",
+            rows,
+            "faults",
         )
     sys.exit(
         merged["builds"] != "1" or any(r["failed or wrong"] + r["jobs lost"] != "00" for r in rows)

@@ -36,9 +36,9 @@ def fleet(lab: Lab, options: argparse.Namespace) -> None:
                     "over stock": f"{ours / stock:.2f}x",
                 }
             )
-        table("A new machine, until native", rows)
+        table("A new machine, until native", rows, "fleet")
         crowd = ("start", "plain module", "stoker.compile")
         team.probe(*crowd, **publishing)
         found = list(pool.map(lambda _: team.probe(*crowd, **keys), range(CLIENTS)))
     totals = {name: str(sum(each[name] for each in found)) for name in ("traces", "builds")}
-    table(f"{CLIENTS} new clients at once, each of which became native", [totals])
+    table(f"{CLIENTS} new clients at once, each of which became native", [totals], "crowd")

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks import results
+
 
 class Lab:
     """A scratch folder, and a server that is warm but whose store starts empty."""
@@ -90,6 +92,8 @@ def quartiles(times: dict[str, list[float]], digits: int = 1) -> dict[str, str]:
     }
 
 
-def table(title: str, rows: Sequence[dict[str, str]]) -> None:
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
-    print(f"\n{title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)
+def table(title: str, rows: Sequence[results.Row], name: str | None = None) -> None:
+    """With a name, it is also kept among the results."""
+    print(f"\n{title}\n\n{results.markdown(rows)}", flush=True)
+    if name and not os.environ.get("BENCH_DRY"):
+        results.keep(name, rows)

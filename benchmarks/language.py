@@ -31,9 +31,9 @@ def small(lab: Lab, options: argparse.Namespace) -> None:
                 if part == "decode":
                     limit = found["limits"][length]
                     row |= {"limit": f"{limit:.0f}", "of the limit": f"{ours[1] / limit:.0%}"}
-                rows[f"Tokens a second: {part}"].append(row)
+                rows[part].append(row)
             batch, one = rates["stoker decode batch"], rates["stoker decode 128"]
-            rows["Decoding a batch of 8, and the tokens that equal eager's"].append(
+            rows["batch"].append(
                 start
                 | {
                     "tokens a second": _rate(batch),
@@ -43,8 +43,8 @@ def small(lab: Lab, options: argparse.Namespace) -> None:
                 | {"stoker": str(found["agrees"]["stoker"])}
                 | {"llama.cpp": str(found["agrees"]["llama.cpp False"])}
             )
-    for title, found in rows.items():
-        table(title, found)
+    for name, found in rows.items():
+        table(f"Tokens a second: {name}", found, name)
 
 
 def _rate(rates: list[float]) -> str:
@@ -73,8 +73,8 @@ def large(lab: Lab, options: argparse.Namespace) -> None:
                 "`error`": f"{ours['error']:.2f}",
             }
         )
-    table("SmolLM2-1.7B, in tokens a second", speeds)
-    table("A warm process of stoker, and one of llama.cpp", starts)
+    table("SmolLM2-1.7B, in tokens a second", speeds, "large")
+    table("A warm process of stoker, and one of llama.cpp", starts, "large_start")
 
 
 def int4(lab: Lab, options: argparse.Namespace) -> None:
@@ -85,13 +85,13 @@ def int4(lab: Lab, options: argparse.Namespace) -> None:
         ours, peer = lab.probe("large.accuracy", name, path, 2 if name == LARGE else 4).values()
         row = {n: f"{ours[n]:.4g}, {peer[n]:.4g}, {ours[n] / peer[n]:.2f}x" for n in peer}
         rows.append({"model": name.rpartition("/")[2], **row, "`error`": f"{ours['error']:.2f}"})
-    table("`int4`, Q4_K_M and their ratio", rows)
+    table("`int4`, Q4_K_M and their ratio", rows, "int4")
 
 
 def speech(lab: Lab, options: argparse.Namespace) -> None:
-    """Whisper beside CTranslate2."""
+    """Whisper and T5 beside CTranslate2."""
     rows, home = [], {"STOKER_HOME": lab.fresh()}
-    names = options.model or ("openai/whisper-tiny", "openai/whisper-small")
+    names = options.model or ("openai/whisper-tiny", "openai/whisper-small", "google-t5/t5-small")
     for name, precision in itertools.product(names, options.contender or ("full", "int8")):
         measured = lab.probe("speech.speed", name, precision, options.repeats, **home)
         for (threads, times), beams in itertools.product(measured.items(), "15"):
@@ -99,4 +99,4 @@ def speech(lab: Lab, options: argparse.Namespace) -> None:
             row = {"model": name.rpartition("/")[2], "precision": precision, "beams": beams}
             row |= {"threads": threads, **quartiles(found, digits=0)}
             rows.append(row | {"speed-up": f"{found['CTranslate2'][1] / found['stoker'][1]:.2f}x"})
-    table("Whisper, in milliseconds", rows)
+    table("A text of 48 tokens, in milliseconds", rows, "speech")

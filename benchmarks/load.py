@@ -225,7 +225,7 @@ async def main() -> None:
     for part in (on_a_folder, on_s3):
         with tempfile.TemporaryDirectory() as folder:
             rows += await part(Path(folder))
-    table(f"One server, with {_WAITERS:,} clients waiting for a build", rows)
+    table(f"One server, with {_WAITERS:,} clients waiting for a build", rows, "server")
 
 
 if __name__ == "__main__":

@@ -203,12 +203,12 @@ def report(title: str, rows: list[Row], hardware: str | None) -> None:
             errors[mode]["cost"] = [statistics.median(timeit.repeat(once, number=1, repeat=9))]
     table(f"{title}: {found.hardware}", lines)
     summary = [
-        {"": mode}
+        {"mode": mode}
         | {name: f"{statistics.mean(e):.1%}" for name, e in each.items() if name != "cost"}
         | {"to predict ResNet-50": f"{each['cost'][0] * 1e3:.1f} ms"}
         for mode, each in errors.items()
     ]
-    table("Mean absolute errors", summary)
+    table("Mean absolute errors", summary, "predictions")
 
 
 @torch.no_grad()

@@ -264,7 +264,7 @@ def save(name: str, path: str) -> dict[str, float]:
     began = clock()
     workload.model(*workload.args)
     first = clock() - began
-    # The first call can be inexact, for the reason in stoker/_runtime/openmp.py.
+    # The first call can be inexact, for the reason in stoker/_background/openmp.py.
     torch.save((workload.args, workload.model(*workload.args)), f"{path}.call")
     bundle = stoker.export(workload.model, workload.args)
     state = [tensor.untyped_storage() for tensor in workload.model.state_dict().values()]

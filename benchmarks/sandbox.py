@@ -71,7 +71,7 @@ def main() -> None:
             ratio = statistics.median(run["in the sandbox"] / run["without"] for run in runs)
             times = {name: spread(runs, name) for name in SERVERS}
             rows.append({"graph": label, **times, "ratio": f"{ratio:.2f}x"})
-    table("Seconds from posting a build until it is done", rows)
+    table("Seconds from posting a build until it is done", rows, "sandbox")
 
 
 if __name__ == "__main__":

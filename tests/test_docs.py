@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import report, results
+
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 QUICK = ("README", "quickstart", "predict", "troubleshooting")
@@ -48,6 +50,18 @@ def test_every_link_leads_to_a_file_and_a_heading():
             headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
             assert not anchor or anchor in anchors, (page, file, anchor)
+
+
+def test_the_tables_are_those_of_the_results():
+    assert report.filled(PAGES[report.PAGE]) == PAGES[report.PAGE], "python -m benchmarks.report"
+    assert report.filled("<!-- gains -->\n| stale |\n").count("x |") > 20
+
+
+def test_a_row_that_is_measured_again_takes_the_place_of_the_old_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "FOLDER", tmp_path)
+    results.keep("times", [{"model": "a", "ms": "1"}, {"model": "b", "ms": "2"}])
+    results.keep("times", [{"model": "a", "ms": "3"}])
+    assert [row["ms"] for row in results.read(results.machine(), "times")] == ["3", "2"]
 
 
 def test_each_quoted_message_is_in_the_source():
