@@ -65,7 +65,7 @@ def served(function, *args, rounds=1):
 
 
 def published(team):
-    """Without the verdicts, which are a signature alone."""
+    """Without verdicts and lists of modules, which are no longer than a signature."""
     found = {path: path.read_bytes() for path in team.home.glob("store/traces/*/*")}
     return {path: data for path, data in found.items() if len(data) > SIGNATURE_BYTES}
 
@@ -148,6 +148,16 @@ def test_a_graph_break_and_a_backward_graph_come_too(machine):
     torch.testing.assert_close(
         found, [torch.autograd.grad(model(X).sum(), model.inner[0].weight)] * 2
     )
+
+
+def test_breaks_within_breaks_are_all_known_after_the_first_call(machine):
+    model = Printing()
+    model.inner = Printing()
+    model.inner.inner = Printing()
+    machine("ci")
+    served(model, X, rounds=4)
+    machine()
+    assert served(model, X, rounds=2).traces == 0
 
 
 class Marks:

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from stoker._report import ledger
-from stoker._settings import UNFROZEN, Settings
+from stoker._settings import UNFROZEN
 from stoker._torch import modes, module_calls
 from stoker._tracing import breaks, reach
+from stoker._tracing.shared import Shared
 
 if TYPE_CHECKING:
     from stoker._call.router import Router
@@ -27,11 +28,11 @@ class Descent:
         wrapped: object,
         row: ledger.Row,
         arguments: dict[str, Any],
-        settings: Settings,
+        shared: Shared,
         make: "type[Router]",
     ) -> None:
-        self.wrapped, self.row, self.arguments, self.settings = wrapped, row, arguments, settings
-        self._make = make
+        self.wrapped, self.row, self.arguments = wrapped, row, arguments
+        self.shared, self.settings, self._make = shared, shared.settings, make
         self._routers: dict[tuple[str, bool], Router] = {}
         self._owned = weakref.WeakValueDictionary[int, torch.nn.Module]()
         # By a module's address, for as long as the module lives. A scrap has no router.

@@ -27,6 +27,7 @@ from stoker._tracing.cases import Call
 from stoker._tracing.findings import Findings
 from stoker._tracing.record import Declined, Subject
 from stoker._tracing.scheduler import MAX_CHILDREN, Scheduler, Snapshot, snapshots
+from stoker._tracing.shared import Shared
 
 if TYPE_CHECKING:
     from stoker._call.trace import Trace
@@ -59,7 +60,8 @@ class Router:
         self._identity = (inner[1] if inner else None, name, named, dynamic)
         self.table = Table(row, settings)
         self.findings = Findings(row)
-        self.scheduler = Scheduler(self.table, function, subject, self.findings)
+        shared = Shared(row.name, settings, inner[0].shared if inner else None)
+        self.scheduler = Scheduler(self.table, function, subject, self.findings, shared)
         ledger.observe(self.table, row)
         # The row that says so until there is a call. A module's routers share one.
         self.unused: Row | None = None
@@ -68,7 +70,7 @@ class Router:
             self.descent: Descent = weakref.proxy(inner[0])
             self.descent.row.add_part(row)
         else:
-            self.descent = Descent(function, row, arguments, settings, Router)
+            self.descent = Descent(function, row, arguments, shared, Router)
             self.unused, row.where, row.excused, row.note = row, _places.here(), True, _NEVER_CALLED
 
     def note_use(self) -> None:

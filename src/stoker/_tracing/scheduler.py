@@ -86,10 +86,11 @@ def snapshots() -> list[Snapshot]:
 
 
 class Scheduler:
-    def __init__(self, table: "Table", function: Any, subject: Subject, findings: Findings) -> None:
+    def __init__(
+        self, table: "Table", function: Any, subject: Subject, findings: Findings, shared: Shared
+    ) -> None:
         self.table, self.row, self.subject, self.findings = table, table.row, subject, findings
-        self._function = _weakly(function)
-        self.shared = Shared(self.row.name, table.settings)
+        self._function, self.shared = _weakly(function), shared
         # For each structure of arguments: its first case, and the sizes that have varied since.
         self._seen: dict[int, tuple[Case, frozenset[int]]] = {}
         self._has_looked_ahead = False

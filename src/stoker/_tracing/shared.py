@@ -48,8 +48,12 @@ class Offers:
 
 
 class Shared:
-    def __init__(self, name: str, settings: Settings) -> None:
-        self.name, self.settings = name, settings
+    def __init__(self, name: str, settings: Settings, root: "Shared | None" = None) -> None:
+        """`root` is that of the function which runs as Python around this one."""
+        self.name, self.settings, self._root = name, settings, root
+        # The name under which the folders of a root's modules are listed, and what each has given.
+        self._list: str | None = None
+        self._parts: dict[Path, Shared] = {}
         is_online = settings.server is not None and settings.policy != "offline"
         self.asks = is_online and bool(settings.public_keys)
         self.publishes = is_online and settings.publish_key is not None
@@ -60,10 +64,38 @@ class Shared:
     def begin(self, folder: Path) -> None:
         """At the first call, so that the next one already knows of a graph break."""
         self._send(folder, functools.partial(_files, folder))
+        if (root := self._root) is None:
+            self._list = digest(f"parts of {folder.name}".encode())
+        elif ahead := root._parts.get(folder):
+            self.known, self._seen = ahead.known, ahead._seen
+        if root and root._list and self.publishes:
+            work = functools.partial(self._list_as_part, root._list, folder)
+            runner.add(Task("publish", None, work, "its trace is being published"))
         if self.asks and not saved.paths(folder, ".trace", ".break", saved.SHARED):
-            work = functools.partial(self.offers, folder)
+            work = functools.partial(self._ask, folder)
             runner.add(Task("trace", None, work, "the server is being asked for its traces"))
-            runner.start()
+        runner.start()
+
+    def _ask(self, folder: Path) -> None:
+        """Also for its modules, or each break within a break would cost one more eager call. Their
+        list needs no signature, since it only says where to look."""
+        if self.offers(folder).breaks and self._list:
+            with contextlib.suppress(StokerError):
+                client = self._client()
+                with runner.blocked():
+                    listed = client.traces(self._list)[: saved.MAX_FILES]
+                    names = [client.trace(self._list, each) or b"" for each in listed]
+                for name in (name.hex() for name in reversed(names)):
+                    if len(name) == len(folder.name):
+                        part = Shared(self.name, self.settings)
+                        self._parts[folder.with_name(name)] = part
+                        part.offers(folder.with_name(name))
+
+    def _list_as_part(self, name: str, folder: Path) -> None:
+        with contextlib.suppress(StokerError):
+            client = self._client()
+            with runner.blocked():
+                client.publish(name, bytes.fromhex(folder.name))
 
     def break_for(self, call: Call, grad: bool) -> Break | None:
         """Among those that have come so far."""
