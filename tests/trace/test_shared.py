@@ -150,14 +150,18 @@ def test_a_graph_break_and_a_backward_graph_come_too(machine):
     )
 
 
-def test_breaks_within_breaks_are_all_known_after_the_first_call(machine):
+def test_breaks_within_breaks_are_all_known_after_the_first_call(machine, monkeypatch):
     model = Printing()
     model.inner = Printing()
     model.inner.inner = Printing()
     machine("ci")
     served(model, X, rounds=4)
-    machine()
+    home = machine()
     assert served(model, X, rounds=2).traces == 0
+    machine(home=home)
+    monkeypatch.setenv("STOKER_POLICY", "offline")
+    with only_native_calls():
+        torch.testing.assert_close(stoker.compile(model)(X), model(X))
 
 
 class Marks:

@@ -157,7 +157,7 @@ class Router:
             if grad not in found.breaks and not self.arguments.get("fullgraph"):
                 found.breaks.setdefault(grad, breaks.read(self.table.folder, call))
             if found.breaks.get(grad, True) is None and (
-                broken := self.scheduler.shared.break_for(call, grad)
+                broken := self.scheduler.shared.break_for(self.table.folder, call, grad)
             ):
                 found.breaks[grad] = broken
             no_child, broken = self._why_no_child(), found.breaks.get(grad)

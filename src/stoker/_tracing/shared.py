@@ -97,11 +97,15 @@ class Shared:
             with runner.blocked():
                 client.publish(name, bytes.fromhex(folder.name))
 
-    def break_for(self, call: Call, grad: bool) -> Break | None:
-        """Among those that have come so far."""
+    def break_for(self, folder: Path, call: Call, grad: bool) -> Break | None:
+        """Among those that have come so far. It is then kept in the home."""
         if self.asks and grad not in self._break_names:
             self._break_names[grad] = breaks.name_of(call)
-        return breaks.among(self.known.breaks, self._break_names.get(grad, ""))
+        if found := breaks.among(self.known.breaks, name := self._break_names.get(grad, "")):
+            work = functools.partial(_keep, folder / name, found, self.settings)
+            runner.add(Task("saved", None, work, "the server's graph break is being kept"))
+            runner.start()
+        return found
 
     def offers(self, folder: Path) -> Offers:
         """It waits for the network. Each trace is downloaded once."""
@@ -195,6 +199,12 @@ class Shared:
 
             _ = (client := Client(self.settings)).transport
         return client
+
+
+def _keep(path: Path, found: Break, settings: Settings) -> None:
+    """If it cannot be written, the next process asks again."""
+    with contextlib.suppress(OSError):
+        saved.put(path, msgspec.json.encode(found), settings)
 
 
 def _files(folder: Path) -> Iterator[File]:

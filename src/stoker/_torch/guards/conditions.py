@@ -178,7 +178,9 @@ def exactly(value: object, expected: object) -> bool:
 
 def class_member(kind: type, name: str) -> Any:
     """The function that `name` is for instances of the class."""
-    member = next(vars(base)[name] for base in kind.__mro__ if name in vars(base))
+    for base in kind.__mro__:
+        if (member := vars(base).get(name, ABSENT)) is not ABSENT:
+            break
     function: Any = member.fget if isinstance(member, property) else getattr(kind, name)
     return getattr(function, "__func__", function)
 
