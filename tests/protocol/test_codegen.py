@@ -14,7 +14,7 @@ SOURCES = {
     4: "6dfdfdb2f2d48ffd",
     5: "92e52abea55400ea",
     6: "bf2f521ce6525901",
-    7: "3f90ea49692b94ec",
+    7: "23181216558da5f1",
 }
 ONLY_IN_CLIENTS = ("load", "libraries", "cuda", "replay", "tracing")
 

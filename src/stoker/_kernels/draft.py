@@ -16,6 +16,9 @@ from stoker._torch.tensors import storage_number
 
 # The example of a value that depends on data, or that only the client can compute.
 UNKNOWN: Any = object()
+RESHAPES = ("aten.view.default", "aten._unsafe_view.default")
+PERMUTE = "aten.permute.default"
+TURNS = (PERMUTE, "aten.transpose.int")
 _READS_LAYOUT = ("as_strided", "stride", "storage_offset", "view.dtype", "view_as_")
 
 

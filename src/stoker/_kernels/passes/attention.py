@@ -9,14 +9,13 @@ import torch
 from stoker._errors import BuildError
 from stoker._fx import names
 from stoker._graph.model import Tensor
-from stoker._kernels.draft import Draft, Value, values_in
+from stoker._kernels.draft import RESHAPES, Draft, Value, values_in
 from stoker._kernels.ops.attention import APPEND, ATTEND, ATTEND_BACKWARD
 from stoker._kernels.ops.declare import DTYPES
 from stoker._kernels.passes.products import LEAST_WORK, Target, is_taken
 
 ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu.default"
 _GRADIENTS = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
-_VIEWS = ("aten.view.default", "aten._unsafe_view.default")
 _SAME = ("aten.clone.default", "aten.alias.default", "aten.detach.default")
 _WHOLE = (0, 2**63 - 1)
 
@@ -113,7 +112,7 @@ _Found = tuple[Value, Value, Value, Value | None, dict[str, Any]]
 
 def _size_of_a_view(call: Value) -> Value | None:
     """Asking the scores for a size that they were given would keep them alive."""
-    is_asked = call.op == "aten.sym_size.int" and call.args[0].op in _VIEWS
+    is_asked = call.op == "aten.sym_size.int" and call.args[0].op in RESHAPES
     size = call.args[0].args[1][call.args[1]] if is_asked else None
     return size if isinstance(size, Value) and size.example == call.example else None
 
@@ -197,11 +196,11 @@ def _masking(draft: Draft, call: Value) -> tuple[Value, Callable[[], Value], flo
 
 def _batched_product(call: Value) -> tuple[Value, Value] | None:
     """The operands of a `matmul` of two 4-D tensors, which torch traces as a `bmm` among views."""
-    if call.op not in _VIEWS or call.args[0].op != "aten.bmm.default" or not is_taken(call, 4):
+    if call.op not in RESHAPES or call.args[0].op != "aten.bmm.default" or not is_taken(call, 4):
         return None
     operands = []
     for flat in call.args[0].args:
-        if flat.op not in _VIEWS or not is_taken(whole := flat.args[0], 4):
+        if flat.op not in RESHAPES or not is_taken(whole := flat.args[0], 4):
             return None
         if whole.example.shape != (*call.example.shape[:2], *flat.example.shape[1:]):
             return None
@@ -216,7 +215,7 @@ def _before_repeating(heads: Value) -> Value:
     """Keys or values as they were before each head was repeated for its group."""
     steps = [heads]
     for ops in (
-        _VIEWS,
+        RESHAPES,
         ["aten.clone.default"],
         ["aten.expand.default"],
         ["aten.unsqueeze.default"],

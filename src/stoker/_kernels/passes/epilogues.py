@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stoker._kernels.draft import Draft, Value
+from stoker._kernels.draft import PERMUTE, RESHAPES, TURNS, Draft, Value
 from stoker._kernels.ops.convolve import CONVOLVE, DEPTHWISE, OVERLAP
 from stoker._kernels.ops.declare import SHAPED_LIKE
 from stoker._kernels.ops.enlarge import ENLARGE
@@ -16,10 +16,8 @@ from stoker._kernels.passes import layouts
 
 _BATCH_NORM = "aten._native_batch_norm_legit_no_training.default"
 _KERNELS = (LINEAR, CONVOLVE, DEPTHWISE, OVERLAP, ENLARGE, GROUP_NORM)
-_VIEWS = ("aten.view.default", "aten._unsafe_view.default")
 _SQUEEZE, _CLONE = "aten.squeeze.dim", "aten.clone.default"
 _SAME = (_CLONE, CONTIGUOUS, SHAPED_LIKE)
-_TURNS = ("aten.permute.default", "aten.transpose.int")
 _PLAIN = {"sigmoid": "sigmoid", "silu": "silu", "hardswish": "hard_swish"}
 
 
@@ -53,7 +51,7 @@ class _Path(NamedTuple):
         order, is_turned = list(range(self.kernel.example.dim())), False
         for step in self.steps:
             rank = step.example.dim()
-            if step.op in _TURNS:
+            if step.op in TURNS:
                 dims = _permutation(step)
                 order, is_turned = [dims.index(dim) for dim in order], True
             elif step.op not in _SAME:
@@ -70,7 +68,7 @@ class _Path(NamedTuple):
 
 def _permutation(step: Value) -> list[int]:
     rank = step.example.dim()
-    if step.op == _TURNS[0]:
+    if step.op == PERMUTE:
         return [dim % rank for dim in step.args[1]]
     a, b = (dim % rank for dim in step.args[1:])
     return [b if dim == a else a if dim == b else dim for dim in range(rank)]
@@ -111,7 +109,7 @@ class _Fusion:
             if value.op in _KERNELS:
                 return _Path(value, steps[::-1])
             if not _changes_nothing(value):
-                if value.op not in (*_VIEWS, *_TURNS, _SQUEEZE, *_SAME):
+                if value.op not in (*RESHAPES, *TURNS, _SQUEEZE, *_SAME):
                     break
                 steps.append(value)
             value = value.args[0]

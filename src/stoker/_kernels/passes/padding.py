@@ -11,15 +11,13 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from stoker._kernels.draft import Draft, Value, needed, values_in
+from stoker._kernels.draft import RESHAPES, TURNS, Draft, Value, needed, values_in
 from stoker._kernels.ops.attention import ATTEND
 from stoker._kernels.ops.declare import SHAPED_LIKE
 from stoker._kernels.ops.linear import HAS_TOKENS, LINEAR
 from stoker._kernels.ops.norms import LAYER_NORM
 
-_VIEWS = ("aten.view.default", "aten._unsafe_view.default")
 _SLICE, _SWAPS = "aten.slice.Tensor", ((1, 2), (2, 1), ((0, 2, 1, 3),))
-_TURNS = ("aten.transpose.int", "aten.permute.default")
 _POINTWISE = (
     *(f"aten.{name}.Tensor" for name in ("add", "sub", "mul", "div")),
     *(f"aten.{name}.default" for name in ("clone", "gelu", "relu", "silu", "tanh", "sigmoid")),
@@ -46,7 +44,7 @@ def _hides_keys(call: Value) -> bool:
 
 
 def _viewed(value: Value) -> Value:
-    while value.op in (*_VIEWS, *_TURNS, _SLICE):
+    while value.op in (*RESHAPES, *TURNS, _SLICE):
         value = value.args[0]
     return value
 
@@ -107,10 +105,10 @@ class _Tokens:
         elif op == LINEAR:
             residuals = values_in([call.kwargs.get("residual")])
             yield from ((each, self._leading(each)) for each in (args[0], *residuals))
-        elif op in _VIEWS:
+        elif op in RESHAPES:
             is_same = args[0].example.shape == call.example.shape
             yield args[0], dim if is_same else self._leading(args[0]) if dim < 2 else None
-        elif op in _TURNS and args[1:] in _SWAPS and dim:
+        elif op in TURNS and args[1:] in _SWAPS and dim:
             yield args[0], 3 - dim
         elif op == LAYER_NORM or (op == _SLICE and args[1] % call.example.dim() > dim):
             yield args[0], dim if dim < call.example.dim() - 1 else None
