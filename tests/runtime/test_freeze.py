@@ -119,7 +119,7 @@ def test_a_write_behind_torchs_back_is_seen_soon(warnings_given):
     expected = copy.deepcopy(model)(x)
     until(lambda: torch.allclose(run(x), expected, atol=1e-5), 20)
     assert_native_and_right(run, model, x)
-    assert "behind torch's back" in warnings_given()[0] or not versions.since(13)
+    assert not versions.since(13) or "behind torch's back" in warnings_given()[0]
 
 
 @pytest.fixture

@@ -242,14 +242,22 @@ def test_a_trace_that_would_give_them_away_stays_here(machine, team, tmp_path, m
     held = word if kind == "a variable" else str(tmp_path)
 
     def labelled(x):
-        label = os.environ["API_WORD"].upper() if kind == "made of a variable" else held + "!"
-        return x * 3, label
+        is_made = kind == "made of a variable"
+        return x * 3, os.environ["API_WORD"].upper() if is_made else held.strip()
 
     machine("ci")
     with pytest.warns(match="is not published: it holds .*(API_WORD|a path)"):
         run = stoker.compile(labelled, options={"policy": "sync"})
         assert run(X)[1] == labelled(X)[1] and stoker.wait(60)
     assert stoker.stats().native_calls == 1 and not published(team)
+
+
+def test_a_label_that_newer_torch_joins_at_each_call_is_not_given_away(machine, team, tmp_path):
+    held = str(tmp_path)
+    machine("ci")
+    run = stoker.compile(lambda x: (x * 3, held + "!"), options={"policy": "sync"})
+    assert run(X)[1] == held + "!" and stoker.wait(60) and stoker.stats().native_calls == 1
+    assert not [data for data in published(team).values() if tmp_path.name.encode() in data]
 
 
 APP = """
