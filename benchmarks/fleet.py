@@ -41,4 +41,4 @@ def fleet(lab: Lab, options: argparse.Namespace) -> None:
         team.probe(*crowd, **publishing)
         found = list(pool.map(lambda _: team.probe(*crowd, **keys), range(CLIENTS)))
     totals = {name: str(sum(each[name] for each in found)) for name in ("traces", "builds")}
-    table(f"{CLIENTS} new clients at once, each of which became native", [totals], "crowd")
+    table(f"{CLIENTS} new clients at once, each of which became native", [totals])

@@ -128,7 +128,7 @@ async def row(
     most = await flat_out(call, paths, 8 * rate)
     cuts = statistics.quantiles(await at_rate(call, paths, rate), n=100)
     times = {"p50, ms": f"{cuts[49] * 1e3:.1f}", "p99, ms": f"{cuts[98] * 1e3:.1f}"}
-    return {"": name, "most a second": f"{most:,.0f}", "paced at": f"{rate:,}", **times}
+    return {"requests": name, "most a second": f"{most:,.0f}", "paced at": f"{rate:,}", **times}
 
 
 @contextlib.asynccontextmanager
@@ -197,7 +197,7 @@ async def on_a_folder(folder: Path) -> list[dict[str, str]]:
         server, sizes = psutil.Process(cluster.processes["server"].pid), {}
         async with waiting(call, 2):
             await asyncio.sleep(10)
-            rows = [await row("hits, from a folder", call, lookups(small))]
+            rows = [await row("hits on 1,000 keys, from a folder", call, lookups(small))]
             rows.append(await row("artifacts of 200 kB", call, lambda: random.choice(blobs), 500))
             for done in range(0, 100_001, 25_000):
                 await flat_out(call, lookups(small), 25_000 if done else 0)
@@ -209,6 +209,8 @@ async def on_a_folder(folder: Path) -> list[dict[str, str]]:
 async def on_s3(folder: Path) -> list[dict[str, str]]:
     with Cluster(folder) as cluster:
         os.environ.update(cluster.aws)
+        # A new SeaweedFS holds writes back for 15 s, while it waits for further volume servers.
+        await asyncio.sleep(20)
         variants = fill(open_store(cluster.store, 10**12), 20)
         stalled_worker(cluster)
         call = Caller(cluster.server("server"), cluster.token)

@@ -18,8 +18,9 @@ PEERS = ("stock", "stock freezing", "ONNX Runtime", "OpenVINO")
 _KINDS = {
     "a text encoder, on a ragged batch": (ZEN_5, "families", "MiniLM, ragged 8x64"),
     "a text encoder, on one text": (ZEN_5, "families", "MPNet 1x64"),
-    "a text encoder, on a large batch": (XEON, "steady", "MiniLM 16x128 dynamic"),
-    "a decoder's step": (ZEN_3, "steady", "distilgpt2 decode step"),
+    "a text encoder, on a large batch": (ZEN_5, "steady", "MiniLM 16x128 dynamic"),
+    "the same, on Intel": (XEON, "steady", "MiniLM 16x128 dynamic"),
+    "a decoder's step": (ZEN_5, "steady", "distilgpt2 decode step"),
     "a vision transformer": (ZEN_5, "families", "ViT-S"),
     "a large convolutional network": (ZEN_5, "families", "ConvNeXt-T"),
     "a mobile network": (ZEN_5, "families", "MobileNetV2"),
@@ -39,6 +40,10 @@ def gain(rows: list[Row], ours: str, *theirs: str) -> str:
     return f"{geometric_mean(time / number(row[ours]) for time, row in zip(best, rows)):.2f}x"
 
 
+def _commits(rows: list[Row]) -> str:
+    return ", ".join(dict.fromkeys(row["commit"] for row in rows))
+
+
 def _summary(rows: list[Row]) -> Row:
     return {
         "over eager": gain(rows, "stoker.compile", "eager"),
@@ -55,8 +60,11 @@ def gains() -> Iterable[Row]:
 
 def steady_means() -> Iterable[Row]:
     names = ("eager", "stock freezing", "ONNX Runtime", "backend", "stoker.compile", "freeze")
-    for machine in (XEON, ZEN_3):
-        yield {"machine": machine} | {n: gain(read(machine, "steady"), n, "stock") for n in names}
+    for machine in (ZEN_5, ZEN_3, XEON):
+        rows = read(machine, "steady")
+        yield {"machine": machine, "at": _commits(rows)} | {
+            n: gain(rows, n, "stock") for n in names
+        }
 
 
 def families_means() -> Iterable[Row]:
@@ -66,7 +74,8 @@ def families_means() -> Iterable[Row]:
 
 
 def precision_means() -> Iterable[Row]:
-    for machine, decodes in ((ZEN_5, False), (ZEN_3, False), (ZEN_3, True)):
+    machines = (ZEN_5, f"{ZEN_5} without VNNI", ZEN_3)
+    for machine, decodes in (*((each, False) for each in machines), (ZEN_3, True)):
         rows = [row for row in read(machine, "precision") if ("decode" in row["model"]) == decodes]
         label = {"machine": machine, "bound by": "memory" if decodes else "arithmetic"}
         yield label | {f"`{name}`": gain(rows, name, "freeze") for name in ("bfloat16", "int8")}
@@ -79,8 +88,8 @@ def _table(marker: re.Match[str]) -> str:
     name, machine = marker["name"], marker["machine"]
     if not machine:
         return f"{marker['line']}{markdown([*_DERIVED[name]()])}"
-    commits = " and ".join(dict.fromkeys(row["commit"] for row in read(machine, name)))
-    return f"{marker['line']}{markdown(read(machine, name))}\n*{machine}, at {commits}.*\n"
+    rows = read(machine, name)
+    return f"{marker['line']}{markdown(rows)}\n*{machine}, at {_commits(rows)}.*\n"
 
 
 def filled(page: str) -> str:
@@ -109,6 +118,7 @@ def draw() -> None:
                 label: means[name] for label, name in labels.items()
             }
             for means in steady_means()
+            if means["machine"] != ZEN_3
         },
         "SmolLM2's generate(),\ntokens a second": {
             "eager": full["eager"],
