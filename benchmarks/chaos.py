@@ -104,7 +104,7 @@ class Lab:
             "failed or wrong": str(self.traffic.bad),
             "jobs lost": str(lost),
             "all native after": f"{time.monotonic() - began:.0f} s",
-            "": remark or "",
+            "what happened": remark or "",
         }
 
     def building(self) -> tuple[str, psutil.Process, str]:
