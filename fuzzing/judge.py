@@ -85,9 +85,10 @@ def _beyond_rounding(
                 # Only some of eager's kernels multiply padding by an infinite weight.
                 truth = exact[place].where(exact[place].isfinite(), eager[0])
                 mask = mask & ~is_as_accurate(actual[place], eager, truth)
-                # Whether a value overflows, or is NaN, can hang on the last bit of another.
+                # Whether a value is NaN, or which infinity, can hang on the last bit of another.
                 kinds = [each.isfinite() != eager[0].isfinite() for each in eager]
                 kinds += [each.isnan() != eager[0].isnan() for each in eager]
+                kinds += [each.isinf() & (each != eager[0]) for each in eager]
                 mask = (
                     mask
                     & ~torch.stack(kinds).any(0)

@@ -535,6 +535,31 @@ def assigned(b: Builder) -> str:
     return f"{x}[{x} > {b.scalar(x)}] = {b.one_of(0, 2)}"
 
 
+@kind(8, writes=True)
+def from_itself(b: Builder) -> str:
+    """A write whose values or places are computed from its own target."""
+    x = _target(b)
+    lead = ":, " * (dim := b.randrange(x.rank))
+    new = b.one_of(f"({x} * 2)", f"{x}.clone()", f"{x}.flip({dim})", f"{x}.clamp_min(0)")
+    moved = b.one_of(
+        f"{x}.roll({b.one_of(1, -2)})",
+        f"{new}.flatten().flip(0).view_as({x})",
+        f"{new}.transpose(0, -1).reshape_as({x})",
+        f"{new}.amax({dim}, True).expand_as({x})",
+        f"{new}[{lead}:1].expand_as({x})",
+    )
+    to, start = b.sample(b.one_of(("1:", ":-1"), ("0", "-1")), 2)
+    places = f"({x}.flip({dim}).movedim({dim}, 0).flatten(0)[:3] > 0).long()"
+    form = b.word("whole window window places rows")
+    if form == "whole":
+        return f"{x}.{b.word('copy_ copy_ add_')}({moved})"
+    if form == "window":
+        return f"{x}[{lead}{to}] {b.word('= = +=')} {b.one_of(new, moved)}[{lead}{start}]"
+    if form == "places":
+        return f"{x}[{lead}{places}] = {b.one_of(0, 2)}"
+    return f"{x}[{lead}{b.index([x.shape[dim]], x.shape[dim], True)}] = {b.one_of(new, moved)}"
+
+
 # Lists of tensors.
 
 

@@ -101,6 +101,22 @@ def test_a_scatter_into_an_expanded_tensor_gives_each_element_its_own_place():
     assert_same(expanded, [torch.randn(4, 4), torch.tensor([1, 3]), torch.randn(3, 4, 2)])
 
 
+def test_values_from_the_target():
+    def shifts(at, a, b, c, d, e, f, g):
+        a.copy_(a.roll(2))
+        b[1:] = (b * 2)[:-1]
+        c.copy_(c.flatten().flip(0).view(6, 5))
+        d[d.flip(0)[:, 0].long().abs() % 6] = 7
+        e.scatter_add_(0, at[:, None].expand(6, 5), e * 2)
+        f.index_copy_(0, at, f + 1)
+        own = g @ g.T
+        own[1:] = (own * 2)[:-1]
+        return own
+
+    rows = [torch.randint(-9, 9, (6, 5)).float() for _ in range(7)]
+    assert_same(shifts, [torch.tensor([3, 0, 5, 1, 2, 4]), *rows])
+
+
 def test_second_writes():
     def twice(a, b, at, rows):
         a[at] = rows
@@ -276,6 +292,15 @@ def test_neutral_constants():
         return x * torch.zeros_like(x), 1 / (x + torch.zeros_like(x))
 
     assert_same(neutral, [torch.tensor([NAN, INF, -0.0, 1.0])])
+
+
+def test_sums_of_zeros():
+    def sums(x):
+        pools = F.avg_pool1d(x[0], 2, 1), F.avg_pool3d(x[None], 1), F.adaptive_avg_pool2d(x, 2)
+        short = x.sum(0), x.mean(1), x.half().sum(2), torch.mv(x[0], torch.ones(4))
+        return [1 / each for each in (*pools, *short)]
+
+    assert_same(sums, [-torch.zeros(1, 4, 4)])
 
 
 def test_overhanging_windows():

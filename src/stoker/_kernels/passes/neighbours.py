@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from stoker._kernels.draft import Draft, Value
+from stoker._kernels.draft import PERMUTE, Draft, Value
 from stoker._kernels.ops.convolve import CONVOLVE, DEPTHWISE, POINT, axes
 from stoker._kernels.passes.epilogues import activation_of
 
-_PERMUTE = "aten.permute.default"
 # A smaller image stays in a core's cache whole, and a lower one has too few bands.
 _LEAST_BYTES, _LEAST_HEIGHT = 384 << 10, 8
 
@@ -18,7 +17,7 @@ def activate_while_padding(draft: Draft) -> None:
         if call.op != CONVOLVE or not any(a.before + a.after for a in axes(call.kwargs["window"])):
             return None
         steps, x = [], call.args[0]
-        while x.op in (_PERMUTE, "aten.unsqueeze.default"):
+        while x.op in (PERMUTE, "aten.unsqueeze.default"):
             steps.append(x)
             x = x.args[0]
         activation = activation_of(x)
@@ -43,7 +42,7 @@ def join_around_depthwise(draft: Draft) -> None:
     def source(call: Value) -> Value | None:
         """The kernel whose result is this one's input, and nothing else's."""
         last = call.args[0]
-        if last.op != _PERMUTE or (first := last.args[0]).op != _PERMUTE:
+        if last.op != PERMUTE or (first := last.args[0]).op != PERMUTE:
             return None
         kernel: Value = first.args[0]
         is_same = (first.args[1], last.args[1]) == ((0, 3, 1, 2), (0, 2, 3, 1))

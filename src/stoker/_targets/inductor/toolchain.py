@@ -112,9 +112,8 @@ def kit(platform: str) -> Path:
     if platform not in PLATFORMS:
         raise BuildError(f"{platform[:80]!r} is not a platform")
     sources = [path.read_text() for path in _SOURCES.values()]
-    identity = repr(
-        (_run("--version"), versions.build(), _flags(platform), GENERATED_FLAGS, sources)
-    )
+    flags = (*(word for word in compiler() if word.startswith("-")), *_flags(platform))
+    identity = repr((_run("--version"), versions.build(), flags, GENERATED_FLAGS, sources))
     return toolchains_dir() / digest(identity.encode())[:16]
 
 

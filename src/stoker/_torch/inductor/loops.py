@@ -1,13 +1,14 @@
 """Corrections to how Inductor indexes, splits and vectorises the loops that it generates."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
-from torch._inductor import decomposition, graph, index_propagation, ir, loop_body, lowering
+from torch._inductor import config, decomposition, graph, index_propagation, ir, loop_body, lowering
 from torch._inductor.codegen import cpp, cpp_utils
 from torch._inductor.index_propagation import SymPyOps
 from torch._inductor.lowering import to_dtype
@@ -294,6 +295,22 @@ def _is_exact(name: str, args: Any, kwargs: dict[str, Any], operands: list[Any])
         return False
     factors = sympy.sympify(result.expr).atoms(sympy.Integer)
     return all(abs(factor) < _LARGEST_FACTOR for factor in factors)
+
+
+@patching(ir.Reduction, "create")
+def adding_from_zero(create: Method) -> Any:
+    """A short sum is unrolled from its first term, so that of negative zeros would be one too."""
+
+    def created(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(create).bind(*args, **kwargs)
+        term, dtype = call.arguments["inner_fn"], call.arguments["src_dtype"]
+        count = V.graph.sizevars.simplify(sympy.prod(call.arguments["reduction_ranges"]))
+        is_short = sympy.sympify(count).is_number and count < config.unroll_reductions_threshold
+        if call.arguments["reduction_type"] == "sum" and dtype.is_floating_point and is_short:
+            call.arguments["inner_fn"] = lambda *at: ops.add(term(*at), ops.constant(0.0, dtype))
+        return create(*call.args, **call.kwargs)
+
+    return staticmethod(created)
 
 
 def vectors_spelling(name: str, form: str) -> Patch:

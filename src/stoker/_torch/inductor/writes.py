@@ -11,11 +11,12 @@ from torch._inductor import ir, lowering
 from torch._inductor.dependencies import MemoryDep, StarDep, WeakDep
 from torch._inductor.fx_passes import post_grad, reinplace
 from torch._inductor.fx_utils import get_node_storage
+from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import Scheduler, SchedulerNode
 from torch._inductor.virtualized import V
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
-from stoker._torch import versions
+from stoker._torch import operators, versions
 from stoker._torch.patches import patching, replaced
 
 _WRITE = torch.ops.aten.copy_.default
@@ -115,6 +116,20 @@ def writing_to_the_buffer(mutate: Callable[..., Any]) -> Callable[..., Any]:
         return changed
 
     return mutate_to
+
+
+@patching(GraphLowering, "call_function")
+def reading_before_writing(lower: Callable[..., Any]) -> Callable[..., Any]:
+    """Values that read a tensor get buffers of their own when it is written to. By then the write
+    has taken its operands as formulas, which would read the tensor while it changes."""
+
+    def lowered(graph: Any, target: Any, args: Any, kwargs: Any) -> Any:
+        is_write = operators.writes(target) and args and isinstance(args[0], ir.TensorBox)
+        if is_write and (name := args[0].maybe_get_name()):
+            graph.mark_buffer_mutated(name)
+        return lower(graph, target, args, kwargs)
+
+    return lowered
 
 
 @patching(Scheduler, "compute_dependencies")

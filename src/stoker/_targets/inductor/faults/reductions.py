@@ -92,6 +92,10 @@ def batch_norm(call: Call) -> Any:
     return [out, *results]
 
 
+def from_zero(call: Call) -> Any:
+    return call.run() + 0
+
+
 def rounds_up(call: Call) -> bool:
     return bool(call["ceil_mode"])
 

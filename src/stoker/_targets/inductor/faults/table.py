@@ -12,6 +12,7 @@ _DIVISIONS = "div floor_divide remainder fmod"
 _INDEXED = (
     "index_select index_add index_copy index_reduce gather scatter scatter_add scatter_reduce"
 )
+_AVERAGES = "avg_pool2d avg_pool3d _adaptive_avg_pool2d avg_pool2d_backward avg_pool3d_backward"
 _FILLS = "full full_like new_full scalar_tensor fill masked_fill constant_pad_nd"
 
 FAULTS = (
@@ -25,6 +26,11 @@ FAULTS = (
         "scatters_in_place",
         "A scatter is done in place while it reads that memory, or its result outlives it.",
         patches=(writes.only_where_unobserved,),
+    ),
+    Fault(
+        "values_from_the_target",
+        "A write computes its values or its places from elements that it has overwritten.",
+        patches=(writes.reading_before_writing,),
     ),
     Fault(
         "second_writes",
@@ -119,6 +125,12 @@ FAULTS = (
         "neutral_constants",
         "Folding `x * 0` and `x + 0` loses NaN and the sign of zero.",
         config={"joint_graph_constant_folding": False},
+    ),
+    Fault(
+        "sums_of_zeros",
+        "A short sum does not begin at zero, so it keeps the sign of negative zeros.",
+        spelled={_AVERAGES: reductions.from_zero},
+        patches=(loops.adding_from_zero,),
     ),
     Fault(
         "overhanging_windows",
