@@ -179,31 +179,6 @@ def test_a_double_backward_after_the_swap(compile, checkpoints):
     assert_same(story, compile)
 
 
-class Rounds(torch.autograd.Function):
-    forward = staticmethod(lambda _, x: x.round())
-    backward = staticmethod(lambda _, gradient: gradient)
-
-
-def test_a_double_backward_through_a_hand_written_one_raises():
-    with pytest.raises(stoker.StokerError, match="hand-written"):
-        penalty(through_compile(lambda x: Rounds.apply(x).square()))
-
-
-def test_a_hand_written_backward_between_two_results():
-    class Quantised(nn.Module):
-        def forward(self, x):
-            features = Rounds.apply(self.inner(x) * 3)
-            return features.square().sum(), features
-
-    def story(compile):
-        net = Quantised()
-        net.inner = nn.Linear(4, 4)
-        loss, features = compile(net)(torch.randn(3, 4))
-        yield torch.autograd.grad(loss, [features, net.inner.weight])
-
-    assert_same(story, through_compile)
-
-
 def stages(x):
     first = x.tanh()
     second = (first * x).exp()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx
@@ -46,7 +46,7 @@ def compile_checked(
         count("traces")
         try:
             with aot.outside_dynamo():
-                run = aot.run(_plain_copy(module), args, *compilers)
+                run = aot.run(_plain_copy(module), args, _refuse_gradients, inference=compilers[2])
             return fall_back(aot.MISTRACED) if mistraced else run
         except Exception as error:
             return fall_back(f"it cannot be traced for these inputs' memory: {describe(error)}")
@@ -91,6 +91,11 @@ def compile_checked(
         return (first if memory == traced else compiled_for(args, memory))(*args)
 
     return call
+
+
+def _refuse_gradients(*_: object) -> NoReturn:
+    """Outside Dynamo there is only AOTAutograd's wrapper, whose faults training.py lists."""
+    raise UnsupportedError("it has gradients")
 
 
 def _returns_views(module: fx.GraphModule) -> bool:

@@ -9,7 +9,7 @@ from torch import fx
 from stoker._errors import UnsupportedError
 from stoker._native.gradients import Plan
 from stoker._native.rerun import Recipe
-from stoker._torch import aot, autograd, symbols
+from stoker._torch import aot, as_python, autograd, symbols
 
 _LAZY_VIEWS = ("aten._conj.default", "aten._neg_view.default")
 
@@ -22,7 +22,7 @@ def check(forward: fx.GraphModule, inputs: Sequence[Any], facts: aot.Facts) -> N
         (aot.is_mistraced(forward), aot.MISTRACED.removeprefix("it ")),
         (facts.has_effects, "has operators with side effects"),
         (len(values(forward)) != len(inputs), "writes to inputs that overlap"),
-        (facts.reshapes_inputs, "changes an input's shape or gradient"),
+        (facts.reshapes_inputs, "changes an input's shape, or writes to one that has gradients"),
         (facts.changes_grad_mode, "changes the grad mode"),
         (
             views & facts.written or (views and lazy_bits),
@@ -45,26 +45,28 @@ def of_gradients(
         b: v for v, b in found.views.items() if b >= facts.outputs and v not in found.detached
     }
     traced = _results(module, "example_value")
-    own = {at: traced[at] for at in (*found.results, *found.views) if at < facts.outputs}
+    views = found.views.keys() | found.input_views.keys()
+    own = {at: traced[at] for at in (*found.results, *views) if at < facts.outputs}
     below = autograd.ancestors(own | {b: autograd.base_of(traced[v]) for b, v in hidden.items()})
     later = sorted((at for at in tangents if below.get(at)), key=lambda at: len(below[at]))
-    source = autograd.source_of(module)
+    source = as_python.source_of(module)
     _refuse(
-        (
-            later and source is None,
-            "has a hand-written backward, and computes with a result",
-        ),
+        (later and source is None, "has a higher-order operator, and computes with a result"),
         (_writes(backward), "writes to a tensor in its backward pass"),
         (
             found.unusual or len(given) != len(results) - found.first_saved + len(tangents),
-            "returns a view of an input that has gradients, or saves more than tensors",
+            "saves more than tensors for its backward pass",
+        ),
+        (
+            not all(inputs[base].is_contiguous() for base in found.input_views.values()),
+            "returns a view of an input that has gradients and is not contiguous",
         ),
         (
             any(v.dtype != base.dtype or v.is_conj() or v.is_neg() for v, base in viewed),
             "has gradients, and returns a view that reads its memory in another way",
         ),
         (
-            any(found.views.keys() & below.get(place, ()) for place in tangents),
+            any(views & set(below.get(place, ())) for place in tangents),
             "has gradients, and computes with a view that it returns beside another",
         ),
     )
@@ -81,6 +83,7 @@ def of_gradients(
     return Plan(
         outputs=facts.outputs,
         first_saved=found.first_saved,
+        unchecked=found.unchecked,
         numbers=found.numbers,
         results={place: _memory_order(value) for place, value in tangents.items()},
         ancestors={place: below[place] for place in later},

@@ -44,15 +44,17 @@ def compiled(
     if len(halves) < 2 or (facts := aot.facts()) is None:
         return stock
     (first, run), (second, whole) = halves
-    try:
-        plans.check(first, inputs, facts)
-        plan = plans.of_gradients(module, first, second, facts)
-        if not isinstance(whole, Dispatcher) or not all(map(_is_plain, inputs)):
-            raise UnsupportedError("it has gradients that are no plain tensors")
-    except UnsupportedError as error:
-        if len(aot.gradients().results) + len(aot.gradients().views) > 1:
-            raise UnsupportedError(f"{error}, and has several results with gradients") from None
+    if facts.returns_subclasses or not all(map(_is_plain, inputs)):
+        # Only AOTAutograd's wrapper takes these apart.
+        found = aot.gradients()
+        results = len(found.results) + len(found.views) + len(found.input_views)
+        if results > 1 or facts.reshapes_inputs:
+            raise UnsupportedError("it has tensor subclasses, and several results with gradients")
         return stock
+    plans.check(first, inputs, facts)
+    plan = plans.of_gradients(module, first, second, facts)
+    if not isinstance(whole, Dispatcher):
+        raise UnsupportedError("its backward pass cannot be compiled")
 
     def for_graph(graph: Graph) -> Dispatcher:
         given = (whole.label, graph, whole.constants, whole.settings, Uncompiled(graph.body))

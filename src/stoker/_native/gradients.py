@@ -27,6 +27,8 @@ class Plan:
 
     outputs: int
     first_saved: int
+    # How many of the saved tensors, at their end, a hand-written function kept as attributes.
+    unchecked: int
     numbers: int
     # The results that have gradients, each with its gradient's dimensions in the order of memory.
     results: dict[int, list[int]]
@@ -94,7 +96,9 @@ class Gradients:
             source = joined[base].detach() if place in plan.detached else joined[base]
             joined[place] = _view(source, results[place])
         for place, base in plan.input_views.items():
-            source = args[base].detach() if args[base].requires_grad else args[base]
+            source = args[base]
+            if place in plan.detached and source.requires_grad:
+                source = source.detach()
             joined[place] = _view(source, results[place])
         for place, source in plan.returned.items():
             joined[place] = args[source]
@@ -171,10 +175,12 @@ class _Graph(torch.autograd.Function):
         outputs = [results[place].detach() for place in plan.results]
         ctx.numbers, ctx.layouts = results[end:], [(o.shape, o.dtype, o.device) for o in outputs]
         # Autograd distrusts views that were made without gradients, as an uncompiled graph's are.
-        saved = (
-            each if each is None else each.detach() for each in results[plan.first_saved : end]
+        checked = results[plan.first_saved : end - plan.unchecked]
+        ctx.save_for_backward(
+            *(each if each is None else each.detach() for each in checked),
+            # As in eager, a later write to one of these is no error.
+            *(each.data for each in results[end - plan.unchecked : end]),
         )
-        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 

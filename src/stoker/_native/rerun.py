@@ -10,14 +10,14 @@ import torch
 
 from stoker._errors import UnsupportedError
 from stoker._report import ledger
-from stoker._torch import autograd
+from stoker._torch import as_python, autograd
 
 _REASON = "its gradients are differentiated again, or are taken at a result that it also uses"
 
 
 @dataclass
 class Recipe:
-    # Dynamo's graph, from `autograd.source_of`.
+    # Dynamo's graph, from `as_python.source_of`.
     source: bytes | None
     # The inputs that it writes to, and whether it draws random numbers.
     written: list[int]
@@ -31,7 +31,7 @@ class Recipe:
     @functools.cached_property
     def function(self) -> Any:
         assert self.source is not None
-        return autograd.function_of(self.source)
+        return as_python.function_of(self.source)
 
 
 class Rerun:
@@ -55,10 +55,9 @@ class Rerun:
         results: Sequence[int] = (),
     ) -> Sequence[torch.Tensor | None]:
         """From those of some results, the gradients of these inputs and results."""
-        source = self.recipe.source
-        if source is None or (torch.is_grad_enabled() and autograd.is_recurrent(source)):
+        if self.recipe.source is None:
             raise UnsupportedError(
-                "a compiled call with a hand-written backward or a recurrent layer has no double"
+                "a compiled call with a higher-order operator, such as `cond`, has no double"
                 " backward. Make that call under torch.compiler.set_stance('force_eager')"
             )
         args, outputs = self._ran = self._ran or self._run()

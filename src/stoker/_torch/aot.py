@@ -81,7 +81,11 @@ class Gradients:
     # Outputs that are views of another result, and all outputs that have no gradient.
     views: dict[int, int]
     detached: set[int]
+    # Outputs that have gradients, and are views of these inputs.
+    input_views: dict[int, int]
     first_saved: int
+    # How many of the saved tensors, at their end, may be written to before the backward pass.
+    unchecked: int
     numbers: int
     # Whether only AOTAutograd's own wrapper can run the two.
     unusual: bool
@@ -109,16 +113,18 @@ def gradients() -> Gradients:
             if out.output_type in starts
         },
         detached={at for at, out in outputs if not out.requires_grad},
+        input_views={
+            at: out.base_idx
+            for at, out in outputs
+            if out.output_type == OutputType.alias_of_input and out.requires_grad
+        },
         first_saved=first_saved,
+        unchecked=found.num_tensors_saved_with_no_vc_check,
         numbers=found.num_symints_saved_for_bw,
         unusual=bool(
-            found.num_tensors_saved_with_no_vc_check
-            or found.num_opaque_objects_saved_for_bw
+            found.num_opaque_objects_saved_for_bw
             or found.num_graphsafe_rng_states
             or found.num_backward_tokens
-            or any(
-                o.output_type == OutputType.alias_of_input and o.requires_grad for _, o in outputs
-            )
         ),
     )
 
@@ -160,6 +166,8 @@ def run(
         inductor_config.patch(fallback_random=True),
         # Eager's backward pass keeps float32 where the forward pass switched autocast off.
         settings.patch(backward_pass_autocast="off"),
+        # With these, AOTAutograd's wrapper refuses `retain_graph=True`.
+        settings.patch(donated_buffer=False),
         lost_checks.kept(),
         applied([lost_checks.of_unused_results]),
     ):

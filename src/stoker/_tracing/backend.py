@@ -80,6 +80,8 @@ class Backend:
         if not all(overlap.is_plain(inputs[place]) for place in tensors):
             raise CallerOnlyError("it takes tensor subclasses")
         plans.check(module, inputs, facts)
+        if len(halves) == 1 and aot.gradients().input_views:
+            raise CallerOnlyError("its only results with gradients are views of its inputs")
         graph, literals = encode(module, frozenset(facts.weights))
         graph = constants.on_gpu(graph)
         if len(halves) == 1 and not frames.may_read_strides():

@@ -23,13 +23,13 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource, GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import base, builder, functions
+from torch._dynamo.variables import base, builder, functions, higher_order_ops
 from torch.autograd import forward_ad
 
 from stoker._torch import modes, tensors
 from stoker._torch.dynamo import breaks, encoders, handlers
 from stoker._torch.guards import conditions, identity, lookups
-from stoker._torch.patches import Patch, applied
+from stoker._torch.patches import Patch, applied, patching
 
 # Containers of the caller's whose changes are replayed. So are attributes, cells and globals.
 _CHANGED = (list, dict, collections.OrderedDict, collections.defaultdict, collections.deque)
@@ -53,6 +53,8 @@ _SETTINGS = {
     "skip_tensor_guards_with_matching_dict_tags": False,
     "use_recursive_dict_tags_for_guards": False,
 }
+# The names by which code can tell whether gradients are on.
+_ABOUT_GRADIENTS = {"is_grad_enabled", "inference_mode", "requires_grad", "grad_fn"}
 _IMMUTABLE_TYPE = 1 << 8
 _EXISTING = (base.ValueMutationExisting, base.AttributeMutationExisting)
 _CONTAINERS = (variables.ListVariable, variables.ConstDictVariable, variables.SetVariable)
@@ -90,6 +92,7 @@ def tracing() -> Iterator[None]:
                 (PyCodegen, "__call__", _rebuild),
                 (InstructionTranslatorBase, "inline_user_function_return", _inline),
                 (variables.AutogradFunctionVariable, "call_apply", _apply),
+                (higher_order_ops.AutogradFunctionApplyVariable, "trace_backward_graph", _backward),
                 (variables.UserFunctionVariable, "bind_args", _bind),
                 (builder.VariableBuilder, "_wrap", _wrap),
                 (builder.SourcelessBuilder, "create", state.copy),
@@ -163,6 +166,28 @@ def _apply(stock: Any, *args: Any) -> Any:
     if forward_ad._current_level >= 0 or modes.in_transform():
         _refuse("an `autograd.Function` in forward mode or within a transform of torch.func")
     return stock(*args)
+
+
+def _backward(stock: Any, variable: Any, frame: Any, *args: Any) -> Any:
+    """Dynamo traces a hand-written backward with gradients off. A double backward runs it with
+    them on, so it must not depend on that."""
+    what = "a hand-written `backward` that applies a function or depends on the grad mode"
+
+    @patching(variables.GradModeVariable, "create")
+    def modes_of_its_own(create: Any) -> Any:
+        return lambda at, *args, **kw: create(at, *args, **kw) if at is frame else _refuse(what)
+
+    @patching(variables.AutogradFunctionVariable, "call_apply")
+    def functions_of_its_own(_: Any) -> Any:
+        return lambda *_: _refuse(what)
+
+    entered = frame.output.tracing_context.traced_code
+    earlier = len(entered)
+    with applied([modes_of_its_own, functions_of_its_own]):
+        traced = stock(variable, frame, *args)
+    if any(_ABOUT_GRADIENTS.intersection(code.co_names) for code in entered[earlier:]):
+        _refuse(what)
+    return traced
 
 
 def _bind(stock: Any, variable: Any, frame: Any, *args: Any) -> Any:

@@ -5,6 +5,7 @@ time first.
 """
 
 import contextlib
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,11 +20,14 @@ _LAYER = (
 )
 _library = torch.library.Library("stoker", "FRAGMENT")
 _ops: Any = torch.ops.stoker
+# Each operator as calls of eager's kernels, which have second derivatives too.
+EAGER = types.SimpleNamespace()
 
 
 def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
     # Not torch.library.custom_op, whose first call imports Dynamo.
     name = _library.define(schema)
+    setattr(EAGER, name, real)
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"stoker::{name}", fake, lib=_library)
 
