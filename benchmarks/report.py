@@ -74,10 +74,15 @@ def families_means() -> Iterable[Row]:
 
 
 def precision_means() -> Iterable[Row]:
-    machines = (ZEN_5, f"{ZEN_5} without VNNI", ZEN_3)
-    for machine, decodes in (*((each, False) for each in machines), (ZEN_3, True)):
-        rows = [row for row in read(machine, "precision") if ("decode" in row["model"]) == decodes]
-        label = {"machine": machine, "bound by": "memory" if decodes else "arithmetic"}
+    for machine, bound in (
+        (ZEN_5, "arithmetic"),
+        (f"{ZEN_5} without VNNI", "arithmetic"),
+        (ZEN_3, "arithmetic"),
+        (ZEN_3, "memory"),
+    ):
+        rows = read(machine, "precision")
+        rows = [row for row in rows if ("decode" in row["model"]) == (bound == "memory")]
+        label = {"machine": machine, "bound by": bound}
         yield label | {f"`{name}`": gain(rows, name, "freeze") for name in ("bfloat16", "int8")}
 
 

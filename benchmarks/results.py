@@ -28,8 +28,8 @@ def read(machine: str, name: str) -> list[Row]:
 def keep(name: str, rows: Sequence[Row]) -> None:
     """Rows that were not measured again stay, unless the table's columns have changed."""
     # Keeping results changes the tree, so only the source counts.
-    commit = subprocess.getoutput("git log -1 --format=%h src; git diff --quiet HEAD src || echo +")
-    commit = commit.replace("\n", "")
+    commit = subprocess.getoutput("git log -1 --format=%h src")
+    commit += "+" * bool(subprocess.getoutput("git status --porcelain src"))
     path, new = _path(machine(), name), [{**row, "commit": commit} for row in rows]
     old = read(machine(), name) if path.exists() else []
     alike = [row for row in old if row.keys() == new[0].keys()]
