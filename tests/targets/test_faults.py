@@ -576,6 +576,16 @@ def test_bytes_of_bools():
         torch.testing.assert_close(unchecked(masked)(*args), masked(*args))
 
 
+def test_the_bytes_of_bools_that_come_from_a_mask_are_viewed_in_eager():
+    def chosen(mask, at):
+        return mask[0].index_select(0, at).view(torch.int8)
+
+    args = torch.full((2, 3), 254).byte().view(torch.bool), torch.tensor([2, 0])
+    run = native(chosen, {"verify": False, "strict": False})
+    assert run(*args).tolist() == chosen(*args).tolist() == [-2, -2]
+    assert "views the bytes of bools" in repr(stoker.stats())
+
+
 def test_bad_indices():
     def indexed(x, a, b, c, d, e):
         return (

@@ -18,6 +18,7 @@ from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.symbol import SymT, free_symbol_is_type
 from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
 
+from stoker._errors import UnsupportedError
 from stoker._torch import versions
 from stoker._torch.patches import Patch, patching, replaced
 
@@ -168,9 +169,26 @@ def viewing_bools_in_memory(cast: Method) -> Method:
     def to_dtype_bitcast(x: Any, dtype: torch.dtype, **options: Any) -> Any:
         if (x.get_dtype() == torch.bool) == (dtype == torch.bool):
             return cast(x, dtype, **options)
+        if dtype != torch.bool and _may_lose_bytes(V.graph.current_node.args[0]):
+            raise UnsupportedError("it views the bytes of bools that are made from a given mask")
         return lowering.fallback_handler(torch.ops.aten.view.dtype, False)(x, dtype)
 
     return to_dtype_bitcast
+
+
+def _may_lose_bytes(bools: Any) -> bool:
+    """Some of eager's kernels pass on a true byte other than 1, and generated code never does."""
+
+    def sources(node: fx.Node) -> list[fx.Node]:
+        given = node.all_input_nodes
+        return [n for n in given if getattr(n.meta.get("val"), "dtype", None) == torch.bool]
+
+    while getattr(bools.target, "is_view", False) and sources(bools):
+        [bools] = sources(bools)
+    earlier = sources(bools)
+    for node in earlier:
+        earlier += [each for each in sources(node) if each not in earlier]
+    return any(n.op == "placeholder" or n.target is torch.ops.aten.view.dtype for n in earlier)
 
 
 @patching(cpp.CppVecOverrides, "eq", "lt", "le", "gt", "ge")
