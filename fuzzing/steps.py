@@ -445,8 +445,9 @@ def _target(b: Builder) -> Value:
     """What to write to. An input, or a view of one, is the likeliest to go wrong."""
     inputs = [value for value in b.values if value.name[0] == "x"]
     outer = b.chance(0.6)
-    # torch traces a write through `unfold` wrongly, so stoker runs that uncompiled.
-    unfolded = [Value(s.name, b.scope[s.name]) for s in b.steps if ".unfold(" in s.text]
+    # torch traces a write through these views wrongly, so stoker runs that uncompiled.
+    made = (s for s in b.steps if s.name and (".unfold(" in s.text or ".expand(" in s.text))
+    unfolded = [Value(s.name, b.scope[s.name]) for s in made]
 
     def suits(x: Value) -> bool:
         if any(map(x.shares_memory, unfolded)):

@@ -130,14 +130,36 @@ def test_functionalize():
     assert_same_story(story)
 
 
-def test_a_write_through_unfold_stays_uncompiled_and_right():
+def test_a_write_to_an_unsafe_chunk_reaches_the_whole():
+    def gates(x):
+        x.unsafe_chunk(2)[1].sigmoid_()
+        torch.unsafe_split(x, 1)[0].zero_()
+        return x * 2
+
+    def story(compile):
+        yield compile(gates)(x := torch.randn(4, 3)), x
+
+    assert_same_story(story)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.unfold(0, 2, 3),
+        lambda x: x.expand_as(x)[1:],
+        lambda x: x.expand(1, 8),
+        lambda x: x[3].expand(1, 1),
+        lambda x: x[None].expand(3, 2, 8)[1, 0],
+    ],
+)
+def test_a_write_through_unfold_or_expand_stays_uncompiled_and_right(view):
     def bump(x):
-        x.unfold(0, 2, 3).add_(1)
+        view(x).fill_(0.5)
         return x * 2
 
     for compile in (stoker.compile, lambda f, **more: torch.compile(f, backend="stoker", **more)):
-        ours, theirs = torch.arange(8.0), torch.arange(8.0)
-        result = compile(bump, options={"policy": "sync"})(ours)
+        ours, theirs = torch.arange(8.0) * 1e9, torch.arange(8.0) * 1e9
+        result = compile(bump, options={"policy": "sync", "verify": False})(ours)
         torch.testing.assert_close((result, ours), (bump(theirs), theirs))
         assert "unfold" in stoker.stats().graphs[-1].reason
     with pytest.raises(stoker.StokerError, match="unfold"):

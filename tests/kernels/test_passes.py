@@ -268,6 +268,15 @@ def test_attention_without_a_mask():
         assert_native_equals_eager(attend, *calls, dynamic=True)
 
 
+def test_attention_gives_an_infinite_value_any_weight_that_is_a_normal_number():
+    def attend(q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v, scale=1)
+
+    q, k, v = torch.ones(1, 1, 16, 16), torch.zeros(1, 1, 16, 16), torch.ones(1, 1, 16, 16)
+    k[..., 0, 0], v[..., 0, 0] = -86.5, math.inf
+    assert_native_equals_eager(attend, (q, k, v))
+
+
 class Queries(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,5 +1,6 @@
 """AOTAutograd: from Dynamo's graph to functional graphs of ATen operators."""
 
+import operator
 import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -17,7 +18,8 @@ from torch._inductor import config as inductor_config
 from stoker._torch import lost_checks, numbers, strides, versions
 from stoker._torch.patches import applied, for_good
 
-MISTRACED = "it writes through a view from `unfold`, which torch traces wrongly"
+_aten = torch.ops.aten
+MISTRACED = "it writes through a view from `unfold` or `expand`, which torch traces wrongly"
 
 # Dynamo decides branches by this arithmetic before it calls a backend.
 for _patch in numbers.PATCHES:
@@ -159,6 +161,7 @@ def run(
         inference_compiler=_with_traced_strides(inference or forward),
         keep_inference_input_mutations=True,
     )
+    _split_into_views(module)
     _write_lists_in_turn(module)
     settings: Any = functorch_config
     with (
@@ -172,6 +175,14 @@ def run(
         applied([lost_checks.of_unused_results]),
     ):
         return compiler(module, inputs)
+
+
+def _split_into_views(module: fx.GraphModule) -> None:
+    """The parts from `unsafe_split` and its like are traced as copies, which a write would miss."""
+    for node in module.graph.nodes:
+        name = getattr(node.target, "__name__", node.target)
+        if name in ("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"):
+            node.op, node.target = "call_method", name.removeprefix("unsafe_")
 
 
 def _write_lists_in_turn(module: fx.GraphModule) -> None:
@@ -222,7 +233,26 @@ def _with_traced_strides(compiler: Callable[..., Any]) -> Callable[..., Any]:
 
 def is_mistraced(forward: fx.GraphModule) -> bool:
     """AOTAutograd undoes `unfold` by its gradient, which zeroes what no window covers and adds up
-    what several do."""
+    what several do. It undoes `expand` by adding the change to the old value, which rounds."""
     return any(
-        node.target is torch.ops.aten.unfold_backward.default for node in forward.graph.nodes
+        node.target is _aten.unfold_backward.default or _undoes_expand(node)
+        for node in forward.graph.nodes
     )
+
+
+def _undoes_expand(node: fx.Node) -> bool:
+    if node.target is not _aten.add.Tensor or len(node.all_input_nodes) != 2:
+        return False
+    old, change = node.all_input_nodes
+    while change.target in (_aten.view.default, _aten.sum.dim_IntList, _aten.sum.default):
+        change = change.all_input_nodes[0]
+    if change.target is not _aten.sub.Tensor or change.args[1] is not old:
+        return False
+    expansions = node.graph.find_nodes(op="call_function", target=_aten.expand.default)
+    return any(_is_same_view(old, each.args[0]) for each in expansions)
+
+
+def _is_same_view(one: Any, other: Any) -> bool:
+    is_view = getattr(one.target, "is_view", False) or one.target is operator.getitem
+    is_alike = is_view and (one.target, one.args[1:]) == (other.target, other.args[1:])
+    return one is other or (is_alike and _is_same_view(one.args[0], other.args[0]))

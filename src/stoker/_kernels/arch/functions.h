@@ -18,7 +18,7 @@ namespace stoker {
 constexpr float kRound = 12582912.f;
 
 // 2^(x * factor), to about two units in the last place, where that is at most 1. Results below
-// 1e-37 are 0, and NaN stays NaN.
+// the least normal number are 0, as in eager's attention, and NaN stays NaN.
 [[gnu::always_inline]] inline Vec power_of_two(Vec x, float factor = 1) {
   const Vec shifted = factor == 1 ? x + (kRound + 127) : fma(x, splat(factor), splat(kRound + 127));
   const Vec whole = shifted - (kRound + 127);
@@ -26,7 +26,7 @@ constexpr float kRound = 12582912.f;
   const Vec rest = factor == 1 ? x - whole : fma(x, splat(factor), -whole);
   const Vec series =
       polynomial(rest, {1.32647424e-3f, 9.67151765e-3f, 5.55073358e-2f, 0.240222424f, 0.693147004f, 1});
-  return x < -124 / factor ? Vec{} : series * (Vec)((Ints)shifted << 23);
+  return x < -126 / factor ? Vec{} : series * (Vec)((Ints)shifted << 23);
 }
 
 [[gnu::always_inline]] inline Vec exp_of_negative(Vec x) { return power_of_two(x, 1.44269504f); }
