@@ -15,7 +15,7 @@ SOURCES = {
     5: "92e52abea55400ea",
     6: "bf2f521ce6525901",
     7: "23181216558da5f1",
-    8: "9e2d5f3ed45ca6f5",
+    8: "e5d212efc67acc02",
 }
 ONLY_IN_CLIENTS = ("load", "libraries", "cuda", "replay", "tracing")
 

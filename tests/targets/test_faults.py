@@ -303,6 +303,11 @@ def test_sums_of_zeros():
     assert_same(sums, [-torch.zeros(1, 4, 4)])
 
 
+def test_overflowing_products():
+    x = torch.full((40, 40), 1e5).fill_diagonal_(0)
+    assert_same(lambda x: (x.prod(1), x.bfloat16().prod(1), x.prod(0)), [x])
+
+
 def test_overhanging_windows():
     def pools(x):
         whole = F.avg_pool2d(x, 4000, ceil_mode=True)

@@ -175,6 +175,11 @@ FAULTS = (
         eager={"nansum": always},
     ),
     Fault(
+        "overflowing_products",
+        "Factors are multiplied in another order, so that an overflow may meet a zero.",
+        eager={"prod": lambda call: call["self"].is_floating_point()},
+    ),
+    Fault(
         "variances",
         "A variance is taken in float32, and is 0 and not NaN with no degree of freedom.",
         eager={
