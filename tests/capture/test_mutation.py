@@ -130,6 +130,12 @@ def test_functionalize():
     assert_same_story(story)
 
 
+def test_the_bytes_of_a_mask_are_written_in_eager():
+    mask, options = torch.tensor([True, False]), {"policy": "sync", "verify": False}
+    stoker.compile(lambda mask: mask.view(torch.int8).mul_(3), options=options)(mask)
+    assert mask.view(torch.int8).tolist() == [3, 0]
+
+
 def test_a_write_to_an_unsafe_chunk_reaches_the_whole():
     def gates(x):
         x.unsafe_chunk(2)[1].sigmoid_()

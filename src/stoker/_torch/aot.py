@@ -19,7 +19,10 @@ from stoker._torch import lost_checks, numbers, strides, versions
 from stoker._torch.patches import applied, for_good
 
 _aten = torch.ops.aten
-MISTRACED = "it writes through a view from `unfold` or `expand`, which torch traces wrongly"
+MISTRACED = (
+    "it writes through a view from `unfold` or `expand`, or to the bytes of bools,"
+    " which torch traces wrongly"
+)
 
 # Dynamo decides branches by this arithmetic before it calls a backend.
 for _patch in numbers.PATCHES:
@@ -234,10 +237,20 @@ def _with_traced_strides(compiler: Callable[..., Any]) -> Callable[..., Any]:
 def is_mistraced(forward: fx.GraphModule) -> bool:
     """AOTAutograd undoes `unfold` by its gradient, which zeroes what no window covers and adds up
     what several do. It undoes `expand` by adding the change to the old value, which rounds."""
-    return any(
+    return _writes_bytes_of_bools(forward.graph) or any(
         node.target is _aten.unfold_backward.default or _undoes_expand(node)
         for node in forward.graph.nodes
     )
+
+
+def _writes_bytes_of_bools(graph: fx.Graph) -> bool:
+    """They reach the input by a copy of bools, which makes each true byte 1."""
+    from_bytes: set[fx.Node] = set()
+    for node in graph.nodes:
+        is_bool = getattr(node.meta.get("val"), "dtype", None) == torch.bool
+        if is_bool and (node.target is _aten.view.dtype or from_bytes & {*node.all_input_nodes}):
+            from_bytes.add(node)
+    return any(node.target is _aten.copy_.default for node in from_bytes)
 
 
 def _undoes_expand(node: fx.Node) -> bool:
