@@ -158,14 +158,15 @@ def test_a_write_to_an_unsafe_chunk_reaches_the_whole():
         lambda x: x[None].expand(3, 2, 8)[1, 0],
     ],
 )
-def test_a_write_through_unfold_or_expand_stays_uncompiled_and_right(view):
+@pytest.mark.parametrize("check", [{}, {"verify": False}])
+def test_a_write_through_unfold_or_expand_stays_uncompiled_and_right(view, check):
     def bump(x):
         view(x).fill_(0.5)
         return x * 2
 
     for compile in (stoker.compile, lambda f, **more: torch.compile(f, backend="stoker", **more)):
         ours, theirs = torch.arange(8.0) * 1e9, torch.arange(8.0) * 1e9
-        result = compile(bump, options={"policy": "sync", "verify": False})(ours)
+        result = compile(bump, options={"policy": "sync", **check})(ours)
         torch.testing.assert_close((result, ours), (bump(theirs), theirs))
         assert "unfold" in stoker.stats().graphs[-1].reason
     with pytest.raises(stoker.StokerError, match="unfold"):

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from fuzzing import judge
-from fuzzing.check import check
+from fuzzing.check import NotNative, check
 from fuzzing.generate import GROUP, generate
 from fuzzing.inputs import Input
 from fuzzing.program import Program, Step
 
-# These run uncompiled, as they should: two write to an input with gradients, one to a mask's bytes.
-UNCOMPILED = {76, 78, 196}
+# These run uncompiled, as they should: one writes to an input with gradients, one to bools' bytes.
+UNCOMPILED = {76, 196}
 
 
 def assert_clean(seeds):
@@ -33,6 +33,12 @@ def test_a_handful(group):
 @pytest.mark.parametrize("group", range(4, 10))
 def test_a_whole_group(group):
     assert_clean(range(group * GROUP, (group + 1) * GROUP))
+
+
+@pytest.mark.parametrize("seed", sorted(UNCOMPILED))
+def test_a_seed_that_is_left_out_runs_uncompiled(seed):
+    with pytest.raises(NotNative, match="writes"):
+        check([generate(seed)])
 
 
 def test_a_seed_gives_one_program_and_its_source_gives_it_back():
