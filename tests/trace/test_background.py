@@ -33,10 +33,11 @@ SCRIPT = """
     with torch.no_grad():
         for rows in (3, 5, 9):
             x = torch.randn(rows, 6)
-            torch.testing.assert_close(run(x), net(x))
+            # assert_close would import sympy.
+            assert torch.allclose(run(x), net(x), rtol=1.3e-6, atol=1e-5)
     assert stoker.wait(200), stoker.stats()
-    stats = stoker.stats()
-    print(json.dumps([stats.native_calls, stats.traces > 0, "torch._dynamo" in sys.modules]))
+    stats, slow = stoker.stats(), sorted({"torch._dynamo", "sympy"} & sys.modules.keys())
+    print(json.dumps([stats.native_calls, stats.traces > 0, slow]))
 """
 
 
@@ -55,10 +56,10 @@ def _children_of(task):
         return []
 
 
-def test_no_process_imports_dynamo_and_the_next_one_does_not_trace():
-    assert run_script(SCRIPT) == [0, True, False]
+def test_no_process_imports_dynamo_or_sympy_and_the_next_one_does_not_trace():
+    assert run_script(SCRIPT) == [0, True, []]
     # The first size may have a trace of its own, or share the dynamic one.
-    assert run_script(SCRIPT, OMP_NUM_THREADS=1) == [3, False, False]
+    assert run_script(SCRIPT, OMP_NUM_THREADS=1) == [3, False, []]
 
 
 class Counter(nn.Module):
@@ -252,7 +253,7 @@ def test_a_warmed_home_serves_read_only_with_no_server_or_compiler(tmp_path, hom
     before = sorted(moved.rglob("*"))
     slim = {"STOKER_HOME": moved, "STOKER_SERVER": "", "PATH": "", "CXX": "none"}
     slim |= {"STOKER_POLICY": "offline", "STOKER_STRICT": 1}
-    assert run_script(SCRIPT, **slim) == [3, False, False]
+    assert run_script(SCRIPT, **slim) == [3, False, []]
     assert sorted(moved.rglob("*")) == before
     with pytest.raises(AssertionError, match=r"StokerError.*offline"):
         run_script(SCRIPT.replace("GELU", "SiLU"), **slim)

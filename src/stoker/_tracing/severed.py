@@ -24,7 +24,7 @@ from typing import Any
 import torch
 
 from stoker._errors import CallerOnlyError
-from stoker._torch import fakes, patches
+from stoker._torch import patches
 
 _LIBRARY = re.compile(r"(?m)^(\w+)-(\w+) r.xp .* (/.*/libcuda(?:rt)?[.-][^/\n]*)$")
 _FUNCTION = re.compile(rb"(?<=\0)(?:__)?cu(?:da)?[A-Z]\w+(?=\0)")
@@ -76,6 +76,9 @@ class Severed:
             }
             if not _write(code, jumps):
                 raise CallerOnlyError(f"a tracer cannot answer in the place of {Path(path).name}")
+        # It imports sympy, which would hold the program's first call up.
+        from stoker._torch import fakes
+
         for patch in fakes.WITHOUT_A_DEVICE:
             patches.for_good(patch)
 
