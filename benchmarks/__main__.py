@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import client, report
 from benchmarks.architectures import FAMILIES
-from benchmarks.fleet import fleet
+from benchmarks.fleet import programs
 from benchmarks.harness import Lab, laboratory, median, quartiles, spread, table
 from benchmarks.language import generate, int4, speech
 from benchmarks.models import MINILM, MPNET, SMOLLM2, SUITE
@@ -95,6 +95,7 @@ def _background_row(name: str, runs: dict) -> dict[str, str]:
         "model": name,
         "eager first call": spread(runs["eager"], "first"),
         "cold first answer": f"{spread(runs['background cold'], 'first')}, {beyond:+.2f}",
+        "cold until native": spread(runs["background cold"], "native", 1),
         "warm until native": spread(runs["background warm"], "native"),
         "over stock warm": _ratio(runs, "background warm", "stock warm", "native"),
         "stock cold": spread(runs["stock cold"], "first", 1),
@@ -190,7 +191,7 @@ def accuracy(lab: Lab, options: argparse.Namespace) -> None:
     """What each precision costs on real inputs, and the memory that it takes."""
     rows = [
         {"model": name.rpartition("/")[2], "figure": figure}
-        | {each: f"{figures[figure]:.6g}" for each, figures in found.items()}
+        | {each: f"{figures[figure]:z.5f}" for each, figures in found.items()}
         for name in options.model or (MINILM, MPNET, SMOLLM2, "ResNet-50")
         for found in [lab.probe("precision.accuracy", name)]
         for figure in found["int8"]
@@ -202,45 +203,11 @@ def accuracy(lab: Lab, options: argparse.Namespace) -> None:
     )
 
 
-def programs(lab: Lab, options: argparse.Namespace) -> None:
-    """Whole programs, with graph breaks and gradients."""
-    rows = []
-    for name in options.model or PROGRAMS:
-        ours, theirs = {"STOKER_HOME": lab.fresh()}, {"TORCHINDUCTOR_CACHE_DIR": lab.fresh()}
-        eager = lab.probe("programs.start", name, "eager")
-        cold, warm = (lab.probe("programs.start", name, "stoker.compile", **ours) for _ in "12")
-        times = lab.probe("programs.steady", name, **ours, **theirs)
-        # That has filled stock's cache.
-        stock = lab.probe("programs.start", name, "stock", **theirs)
-        best = min(times["eager"][1], times["stock"][1])
-        rows.append(
-            {
-                "program": name,
-                "slowest step: eager, cold": f"{eager['slowest']:.2f}, {cold['slowest']:.2f}",
-                "cold until native": f"{cold['native']:.0f}",
-                "traces: cold, warm": f"{cold['traces']}, {warm['traces']}",
-                "warm until native: stoker, stock": f"{warm['native']:.2f}, {stock['native']:.1f}",
-                **quartiles(times),
-                "speed-up": f"{best / times['stoker.compile'][1]:.2f}x",
-            }
-        )
-    table(
-        "Whole programs. Start-up is in seconds, and steady runs in milliseconds", rows, "programs"
-    )
-
-
 def depth(lab: Lab, _: argparse.Namespace) -> None:
-    """What a deep model costs to build, and to make native."""
+    """What a deep model costs to build."""
     few, many = (lab.probe("programs.build_seconds", layers) for layers in (3, 30))
-    stock, ours = (
-        lab.probe("start", "SmolLM2 generate", contender)["native"]
-        for contender in ("stock", "stoker.compile")
-    )
-    row = {
-        "build of 3 layers, and of 30": f"{few:.1f}, {many:.1f}, {many / few:.2f}x",
-        "cold until native: stock, stoker": f"{stock:.0f}, {ours:.0f}, {ours / stock:.2f}x",
-    }
-    table("SmolLM2, in seconds", [row], "depth")
+    row = {"3 layers": f"{few:.1f}", "30 layers": f"{many:.1f}", "ratio": f"{many / few:.2f}x"}
+    table("A build of SmolLM2, in seconds", [row], "depth")
 
 
 def targets(lab: Lab, options: argparse.Namespace) -> None:
@@ -417,7 +384,6 @@ def main() -> None:
         int4,
         speech,
         programs,
-        fleet,
         depth,
         targets,
         overhead,

@@ -188,7 +188,7 @@ async def on_a_folder(folder: Path) -> list[dict[str, str]]:
             times[len(variants)].append(time.perf_counter() - began)
     few, many = (statistics.median(each) * 1e6 for each in times.values())
     costs = {"1,000 entries": f"{few:.0f}", "100,000": f"{many:.0f}", "ratio": f"{many / few:.2f}x"}
-    table("A lookup of a random key in the store, in microseconds", [costs])
+    table("A lookup of a random key in the store, in microseconds", [costs], "lookups")
     blobs = [f"/v1/blobs/{variant.blobs['library']}" for variant in small]
     del large, variants
     with Cluster(folder, folder / "small") as cluster:
@@ -202,7 +202,7 @@ async def on_a_folder(folder: Path) -> list[dict[str, str]]:
             for done in range(0, 100_001, 25_000):
                 await flat_out(call, lookups(small), 25_000 if done else 0)
                 sizes[f"{done:,}"] = f"{server.memory_info().rss / 1e6:.1f}"
-    table("The server's memory after so many more requests, in MB", [sizes])
+    table("The server's memory after so many more requests, in MB", [sizes], "server_memory")
     return rows
 
 

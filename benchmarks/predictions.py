@@ -203,7 +203,7 @@ def report(title: str, rows: list[Row], hardware: str | None) -> None:
             errors[mode]["cost"] = [statistics.median(timeit.repeat(once, number=1, repeat=9))]
     table(f"{title}: {found.hardware}", lines)
     summary = [
-        {"mode": mode}
+        {"profile": title, "mode": mode}
         | {name: f"{statistics.mean(e):.1%}" for name, e in each.items() if name != "cost"}
         | {"to predict ResNet-50": f"{each['cost'][0] * 1e3:.1f} ms"}
         for mode, each in errors.items()
@@ -228,8 +228,8 @@ def main(device: str, *others: str) -> None:
             finally:
                 calibrating.kill()
         measure_memory(rows, device)
-        report("Calibrated in turns with the models", rows, None)
-        report("Calibrated beforehand", rows, earlier)
+        report("calibrated in turns", rows, None)
+        report("calibrated beforehand", rows, earlier)
     for hardware in others:
         report(hardware, rows, hardware)
 

@@ -1,7 +1,7 @@
 """Make the manual's tables and the README's plot from the results: python -m benchmarks.report
 
-In docs/performance.md, `<!-- NAME: MACHINE -->` stands before a table that was measured, and
-`<!-- NAME -->` before one that is worked out here.
+In docs/performance.md, `<!-- NAME -->` stands before a table of the main machine or one that is
+worked out here, and `<!-- NAME: MACHINE -->` before one of another machine.
 """
 
 import re
@@ -12,24 +12,25 @@ from statistics import geometric_mean
 from benchmarks.results import Row, markdown, number, read
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
-ZEN_3, ZEN_5, XEON = "AMD Zen 3", "AMD Zen 5", "Intel Xeon"
+MAIN, ZEN_5, XEON = "AMD Zen 3", "AMD Zen 5", "Intel Xeon"
 PEERS = ("stock", "stock freezing", "ONNX Runtime", "OpenVINO")
 # What each kind of model is judged by.
 _KINDS = {
-    "a text encoder, on a ragged batch": (ZEN_5, "families", "MiniLM, ragged 8x64"),
-    "a text encoder, on one text": (ZEN_5, "families", "MPNet 1x64"),
-    "a text encoder, on a large batch": (ZEN_5, "steady", "MiniLM 16x128 dynamic"),
-    "the same, on Intel": (XEON, "steady", "MiniLM 16x128 dynamic"),
-    "a decoder's step": (ZEN_5, "steady", "distilgpt2 decode step"),
-    "a vision transformer": (ZEN_5, "families", "ViT-S"),
-    "a large convolutional network": (ZEN_5, "families", "ConvNeXt-T"),
-    "a mobile network": (ZEN_5, "families", "MobileNetV2"),
-    "a diffusion model": (ZEN_5, "families", "U-Net 32x32"),
-    "a vocoder": (ZEN_5, "families", "HiFi-GAN, 0.5 s"),
-    "training a transformer": (ZEN_5, "training", "LoRA"),
-    "training a convolutional network": (ZEN_5, "training", "ResNet-18"),
-    "training a sparse embedding": (ZEN_5, "training", "sparse embedding"),
+    "a text encoder, on a ragged batch": ("families", "MiniLM, ragged 8x64"),
+    "a text encoder, on one text": ("families", "MPNet 1x64"),
+    "a text encoder, on a large batch": ("steady", "MiniLM 16x128 dynamic"),
+    "a decoder's step": ("steady", "distilgpt2 decode step"),
+    "a vision transformer": ("families", "ViT-S"),
+    "a large convolutional network": ("steady", "ResNet-50"),
+    "a mobile network": ("families", "MobileNetV2"),
+    "a diffusion model": ("families", "U-Net 32x32"),
+    "a vocoder": ("families", "HiFi-GAN, 0.5 s"),
+    "training a transformer": ("training", "MiniLM"),
+    "training a convolutional network": ("training", "ResNet-18"),
+    "training a sparse embedding": ("training", "sparse embedding"),
 }
+_DECODING = ("distilgpt2 decode step", "SmolLM2 decode step")
+_BATCHES = ("MiniLM 4x32", "BERT-base 1x128", "ResNet-50")
 
 
 def gain(rows: list[Row], ours: str, *theirs: str) -> str:
@@ -53,14 +54,14 @@ def _summary(rows: list[Row]) -> Row:
 
 
 def gains() -> Iterable[Row]:
-    for kind, (machine, name, model) in _KINDS.items():
-        rows = [row for row in read(machine, name) if row["model"] == model]
-        yield {"kind": kind, "measured on": model, "machine": machine} | _summary(rows)
+    for kind, (name, model) in _KINDS.items():
+        rows = [row for row in read(MAIN, name) if row["model"] == model]
+        yield {"kind": kind, "measured on": model} | _summary(rows)
 
 
 def steady_means() -> Iterable[Row]:
     names = ("eager", "stock freezing", "ONNX Runtime", "backend", "stoker.compile", "freeze")
-    for machine in (ZEN_5, ZEN_3, XEON):
+    for machine in (MAIN, ZEN_5, XEON):
         rows = read(machine, "steady")
         yield {"machine": machine, "at": _commits(rows)} | {
             n: gain(rows, n, "stock") for n in names
@@ -69,20 +70,20 @@ def steady_means() -> Iterable[Row]:
 
 def families_means() -> Iterable[Row]:
     for threads in "12":
-        rows = [row for row in read(ZEN_5, "families") if row["threads"] == threads]
+        rows = [row for row in read(MAIN, "families") if row["threads"] == threads]
         yield {"threads": threads} | _summary(rows)
 
 
 def precision_means() -> Iterable[Row]:
-    for machine, bound in (
-        (ZEN_5, "arithmetic"),
-        (f"{ZEN_5} without VNNI", "arithmetic"),
-        (ZEN_3, "arithmetic"),
-        (ZEN_3, "memory"),
+    for machine, models in (
+        (MAIN, _DECODING),
+        (MAIN, _BATCHES),
+        (f"{ZEN_5} without VNNI", _BATCHES),
+        (ZEN_5, _BATCHES),
     ):
-        rows = read(machine, "precision")
-        rows = [row for row in rows if ("decode" in row["model"]) == (bound == "memory")]
-        label = {"machine": machine, "bound by": bound}
+        rows = [row for row in read(machine, "precision") if row["model"] in models]
+        label = {"machine": machine, "at": _commits(rows)}
+        label["bound by"] = "memory" if models == _DECODING else "arithmetic"
         yield label | {f"`{name}`": gain(rows, name, "freeze") for name in ("bfloat16", "int8")}
 
 
@@ -91,10 +92,9 @@ _DERIVED = {each.__name__: each for each in (gains, steady_means, families_means
 
 def _table(marker: re.Match[str]) -> str:
     name, machine = marker["name"], marker["machine"]
-    if not machine:
-        return f"{marker['line']}{markdown([*_DERIVED[name]()])}"
-    rows = read(machine, name)
-    return f"{marker['line']}{markdown(rows)}\n*{machine}, at {_commits(rows)}.*\n"
+    rows = [*_DERIVED[name]()] if name in _DERIVED else read(machine or MAIN, name)
+    caption = f"\n*{machine}, at {_commits(rows)}.*\n" if machine else ""
+    return f"{marker['line']}{markdown(rows)}{caption}"
 
 
 def filled(page: str) -> str:
@@ -102,28 +102,26 @@ def filled(page: str) -> str:
     return re.sub(rf"{line}(?:\|.*\n)*(?:\n\*.*\*\n)?", _table, page)
 
 
-def draw() -> None:
-    from matplotlib.figure import Figure
-
+def _panels() -> dict[str, Row]:
     def row(name: str, **cells: str) -> Row:
-        return next(row for row in read(ZEN_3, name) if cells.items() <= row.items())
+        return next(row for row in read(MAIN, name) if cells.items() <= row.items())
 
     start = row("start", model="MiniLM 4x32")
     full, int8 = (row("decode", precision=p, threads="2", prompt="128") for p in ("full", "int8"))
     labels = {"eager": "eager", "ONNX Runtime": "ONNX Runtime", "stoker": "stoker.compile"}
     labels["stoker, freeze"] = "freeze"
-    panels = {
+    _, ours, _, theirs = precision_means()
+    return {
+        **{
+            f"Speed over torch.compile,\n{means['machine']} at {means['at']}": {
+                label: means[name] for label, name in labels.items()
+            }
+            for means in steady_means()
+        },
         "First answer of MiniLM,\nseconds (less is better)": {
             "torch.compile": start["stock cold"],
             "the same, cached": start["stock warm"],
             "stoker": start["cold first answer"],
-        },
-        **{
-            f"Speed over torch.compile,\n{means['machine']}": {
-                label: means[name] for label, name in labels.items()
-            }
-            for means in steady_means()
-            if means["machine"] != ZEN_3
         },
         "SmolLM2's generate(),\ntokens a second": {
             "eager": full["eager"],
@@ -132,10 +130,23 @@ def draw() -> None:
             "llama.cpp, Q8_0": int8["llama.cpp"],
             "stoker, int8": int8["stoker"],
         },
+        f"stoker with fewer bits, over\nfloat32 (Zen 5 at {theirs['at']})": {
+            f"{means['machine'].removeprefix('AMD ')}, {name}": means[f"`{name}`"]
+            for means in (ours, theirs)
+            for name in ("bfloat16", "int8")
+        },
     }
-    figure = Figure(figsize=(12.5, 2.3), layout="constrained")
-    for axes, (title, cells) in zip(figure.subplots(1, len(panels)), panels.items()):
-        colours = ["#d9480f" if "stoker" in name else "#868e96" for name in cells]
+
+
+def draw() -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 4.4), layout="constrained")
+    for axes, (title, cells) in zip(figure.subplots(2, 3).flat, _panels().items(), strict=True):
+        colours = [
+            "#d9480f" if "stoker" in name or title.startswith("stoker") else "#868e96"
+            for name in cells
+        ]
         bars = axes.barh(list(cells), [*map(number, cells.values())], color=colours, height=0.65)
         axes.bar_label(bars, padding=3)
         axes.set_title(title, fontsize=10, loc="left")

@@ -11,7 +11,7 @@ FOLDER = Path(__file__).with_name("results")
 Row = dict[str, str]
 # The columns that say what a row is of.
 _LABELS = {"model", "program", "call", "graph", "requests", "fault", "figure", "mode", "options"}
-_LABELS |= {"precision", "threads", "prompt", "part", "beams", "batch"}
+_LABELS |= {"precision", "threads", "prompt", "part", "beams", "batch", "profile"}
 
 
 def machine() -> str:

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-import stoker
 from benchmarks import architectures, models
-from benchmarks.probes import compiler, interleaved, main
+from benchmarks.probes import compiler, interleaved, main, until_native
 
 STEPS = (
     *("MiniLM", "LoRA", "ResNet-18"),
@@ -72,13 +71,6 @@ def _workload(name: str) -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
     )
 
 
-def _settle(call: Callable[[], None]) -> None:
-    """A part that has sparse gradients stays uncompiled, and is timed as it is."""
-    for _ in range(4):
-        stoker.wait()
-        call()
-
-
 def _gradients(model: nn.Module) -> torch.Tensor:
     return torch.cat(
         [w.grad.to_dense().flatten() for w in model.parameters() if w.grad is not None]
@@ -100,13 +92,11 @@ def step(name: str) -> dict[int, dict[str, list[float]]]:
 
         call()
         if contender == "stoker.compile":
-            _settle(call)
+            until_native(call)
         torch.manual_seed(0)
         call()
         gradients.append(_gradients(model))
         calls[contender] = call
-    assert stoker.stats().native_calls, stoker.stats()
-    print(stoker.stats())
     # Stock is left out, since it draws other random numbers.
     eager, _, ours = gradients
     if not torch.allclose(ours, eager, 1.3e-6, 1e-5):
