@@ -31,12 +31,12 @@ SCRIPT = """
     net = torch.nn.Sequential(torch.nn.Linear(6, 6), torch.nn.LayerNorm(6), torch.nn.GELU()).eval()
     run = stoker.compile(net)
     with torch.no_grad():
-        for rows in (3, 5, 9):
-            x = torch.randn(rows, 6)
-            # assert_close would import sympy.
-            assert torch.allclose(run(x), net(x), rtol=1.3e-6, atol=1e-5)
+        inputs = [torch.randn(rows, 6) for rows in (3, 5, 9)]
+        results, expected = [*map(run, inputs)], [*map(net, inputs)]
     assert stoker.wait(200), stoker.stats()
     stats, slow = stoker.stats(), sorted({"torch._dynamo", "sympy"} & sys.modules.keys())
+    # Last, since it imports sympy itself.
+    torch.testing.assert_close(results, expected)
     print(json.dumps([stats.native_calls, stats.traces > 0, slow]))
 """
 
