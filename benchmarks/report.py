@@ -21,11 +21,11 @@ _KINDS = {
     "a text encoder, on a large batch": ("steady", "MiniLM 16x128 dynamic"),
     "a decoder's step": ("steady", "distilgpt2 decode step"),
     "a vision transformer": ("families", "ViT-S"),
-    "a large convolutional network": ("steady", "ResNet-50"),
+    "a large convolutional network": ("families", "ConvNeXt-T"),
     "a mobile network": ("families", "MobileNetV2"),
     "a diffusion model": ("families", "U-Net 32x32"),
     "a vocoder": ("families", "HiFi-GAN, 0.5 s"),
-    "training a transformer": ("training", "MiniLM"),
+    "training a transformer": ("training", "LoRA"),
     "training a convolutional network": ("training", "ResNet-18"),
     "training a sparse embedding": ("training", "sparse embedding"),
 }
