@@ -20,7 +20,7 @@ from stoker._graph import model as graphs
 from stoker._graph.expr import Apply, Expr, Sym
 from stoker._graph.model import Graph
 from stoker._settings import Settings
-from stoker._torch import aot, export
+from stoker._torch import export, mistraced
 from stoker._torch.symbols import expression
 from stoker._torch.tensors import has_parts, pytree
 
@@ -100,8 +100,8 @@ class _Tracer:
             for at, (place, part) in enumerate(self.origins)
             if self.specs[place].kind != InputKind.USER_INPUT
         }
-        if aot.is_mistraced(self.module):
-            raise UnsupportedError(f"{name} cannot be exported: {aot.MISTRACED}")
+        if mistraced.found_in(self.module):
+            raise UnsupportedError(f"{name} cannot be exported: {mistraced.REASON}")
         encoder = Encoder(self.module)
         graph = encoder.graph(names.keys())
         variables = sum(map(_is_variable, self.results))

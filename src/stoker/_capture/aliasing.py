@@ -13,7 +13,7 @@ from stoker._errors import UnsupportedError, describe
 from stoker._fx.encode import addresses_storage
 from stoker._log import count
 from stoker._native import overlap
-from stoker._torch import aot, functionalized, tensors
+from stoker._torch import aot, functionalized, mistraced, tensors
 
 Compiled = Callable[..., Any]
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Compiled]
@@ -29,16 +29,15 @@ def compile_checked(
     fall_back: Callable[[str], Compiled],
 ) -> Compiled:
     """`fall_back` gives Dynamo's own graph, which is right for any inputs, with a reason."""
-    offsets = views = mistraced = False
+    offsets = views = is_wrong = False
 
     def watched(compiler: Compiler, graph: fx.GraphModule, examples: Sequence[Any]) -> Compiled:
-        nonlocal offsets, views, mistraced
-        mistraced = mistraced or aot.is_mistraced(graph)
+        nonlocal offsets, views, is_wrong
+        is_wrong = is_wrong or mistraced.found_in(graph)
         offsets, views = offsets or addresses_storage(graph), views or _returns_views(graph)
         return compiler(graph, examples)
 
-    compilers = (partial(watched, forward), backward, partial(watched, inference))
-
+    forward, inference = partial(watched, forward), partial(watched, inference)
     retraced: dict[Hashable, Compiled] = {}
     tracing = runner.lock()
 
@@ -46,8 +45,8 @@ def compile_checked(
         count("traces")
         try:
             with aot.outside_dynamo():
-                run = aot.run(_plain_copy(module), args, _refuse_gradients, inference=compilers[2])
-            return fall_back(aot.MISTRACED) if mistraced else run
+                run = aot.run(_plain_copy(module), args, _refuse_gradients, inference=inference)
+            return fall_back(mistraced.REASON) if is_wrong else run
         except Exception as error:
             return fall_back(f"it cannot be traced for these inputs' memory: {describe(error)}")
 
@@ -70,7 +69,7 @@ def compile_checked(
         return functionalized.on_plain_copies(without_views, lambda: fall_back(reason))
 
     try:
-        first = training.compiled(module, inputs, *compilers)
+        first = training.compiled(module, inputs, forward, backward, inference)
     except UnsupportedError as error:
         return fall_back(str(error))
     except RuntimeError as error:
@@ -78,8 +77,8 @@ def compile_checked(
         if type(error) is not RuntimeError:
             raise
         return fall_back(f"torch cannot trace it: {describe(error)}")
-    if mistraced:
-        return fall_back(aot.MISTRACED)
+    if is_wrong:
+        return fall_back(mistraced.REASON)
     plain = [place for place, value in enumerate(inputs) if overlap.is_plain(value)]
     signature = overlap.signature_reader(plain, _written_inputs(plain, len(inputs)), offsets)
     if signature is None:

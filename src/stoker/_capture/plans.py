@@ -9,7 +9,7 @@ from torch import fx
 from stoker._errors import UnsupportedError
 from stoker._native.gradients import Plan
 from stoker._native.rerun import Recipe
-from stoker._torch import aot, as_python, autograd, symbols
+from stoker._torch import aot, as_python, autograd, mistraced, symbols
 
 _LAZY_VIEWS = ("aten._conj.default", "aten._neg_view.default")
 
@@ -19,7 +19,7 @@ def check(forward: fx.GraphModule, inputs: Sequence[Any], facts: aot.Facts) -> N
     views = set(facts.views.values())
     lazy_bits = any(str(node.target) in _LAZY_VIEWS for node in forward.graph.nodes)
     _refuse(
-        (aot.is_mistraced(forward), aot.MISTRACED.removeprefix("it ")),
+        (mistraced.found_in(forward), mistraced.REASON.removeprefix("it ")),
         (facts.has_effects, "has operators with side effects"),
         (len(values(forward)) != len(inputs), "writes to inputs that overlap"),
         (facts.reshapes_inputs, "changes an input's shape, or writes to one that has gradients"),
