@@ -7,12 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import client, report
+from benchmarks import client, emulation, report
 from benchmarks.architectures import FAMILIES
 from benchmarks.fleet import programs
-from benchmarks.harness import Lab, laboratory, median, quartiles, spread, table
+from benchmarks.harness import Lab, laboratory, median, quartiles, speed_up, spread, table
 from benchmarks.language import generate, int4, speech
-from benchmarks.models import MINILM, MPNET, SMOLLM2, SUITE
+from benchmarks.models import FEW_TOKENS, MINILM, MPNET, SMOLLM2, SUITE
 from benchmarks.programs import PROGRAMS
 from benchmarks.training import STEPS
 
@@ -187,20 +187,29 @@ def precision(lab: Lab, options: argparse.Namespace) -> None:
     table("The lowest cosine to eager's result in those runs", cosines, "cosines")
 
 
-def accuracy(lab: Lab, options: argparse.Namespace) -> None:
-    """What each precision costs on real inputs, and the memory that it takes."""
-    rows = [
+def _accuracy_rows(lab: Lab, options: argparse.Namespace) -> list[dict[str, str]]:
+    return [
         {"model": name.rpartition("/")[2], "figure": figure}
         | {each: f"{figures[figure]:z.5f}" for each, figures in found.items()}
-        for name in options.model or (MINILM, MPNET, SMOLLM2, "ResNet-50")
+        for name in options.model or (MINILM, MPNET, SMOLLM2, FEW_TOKENS, "ResNet-50")
         for found in [lab.probe("precision.accuracy", name)]
         for figure in found["int8"]
     ]
-    table("Against float32", rows, "accuracy")
+
+
+def accuracy(lab: Lab, options: argparse.Namespace) -> None:
+    """What each precision costs on real inputs, and the memory that it takes."""
+    table("Against float32", _accuracy_rows(lab, options), "accuracy")
     sizes = lab.probe("precision.weights", "MiniLM 4x32")
     table(
         "Prepared weights, over `freeze`'s", [{n: f"{s:.3f}x" for n, s in sizes.items()}], "weights"
     )
+
+
+def emulated(lab: Lab, options: argparse.Namespace) -> None:
+    """That cost on the kernels for VNNI and BF16."""
+    with laboratory(CXX=emulation.compiler(Path(lab.fresh()))) as other:
+        table("Against float32, with VNNI and BF16", _accuracy_rows(other, options), "emulated")
 
 
 def depth(lab: Lab, _: argparse.Namespace) -> None:
@@ -351,9 +360,7 @@ def training(lab: Lab, options: argparse.Namespace) -> None:
     rows = []
     for name in options.model or STEPS:
         for threads, times in lab.probe("training.step", name).items():
-            best = min(times["eager"][1], times["stock"][1])
-            over = {"speed-up": f"{best / times['stoker.compile'][1]:.2f}x"}
-            rows.append({"model": name, "threads": threads} | quartiles(times) | over)
+            rows.append({"model": name, "threads": threads} | quartiles(times) | speed_up(times))
     table("A training step, in milliseconds", rows, "training")
 
 
@@ -380,6 +387,7 @@ def main() -> None:
         families,
         precision,
         accuracy,
+        emulated,
         generate,
         int4,
         speech,

@@ -4,7 +4,7 @@ import argparse
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.harness import Lab, laboratory, quartiles, table
+from benchmarks.harness import Lab, laboratory, quartiles, speed_up, table
 from benchmarks.programs import PROGRAMS
 from benchmarks.results import Row
 from deploy.local import write_signing_key
@@ -38,9 +38,8 @@ def _rows(team: Lab, name: str, keys: dict[str, str], ci: Path) -> tuple[Row, Ro
     times = team.probe("programs.steady", name, **keys, **home, **cache)
     # That has filled stock's cache.
     stock = start("stock", **cache)["native"]
-    label, best = {"program": f"`{name}`"}, min(times["eager"][1], times["stock"][1])
-    run = quartiles(times) | {"speed-up": f"{best / times['stoker.compile'][1]:.2f}x"}
-    return label | run, label | {
+    label = {"program": f"`{name}`"}
+    return label | quartiles(times) | speed_up(times), label | {
         "slowest step: eager, cold": f"{eager['slowest']:.2f}, {cold['slowest']:.2f}",
         "cold": f"{cold['native']:.0f}",
         "new machine": f"{new['native']:.2f}",

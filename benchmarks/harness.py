@@ -92,6 +92,12 @@ def quartiles(times: dict[str, list[float]], digits: int = 1) -> dict[str, str]:
     }
 
 
+def speed_up(times: dict[str, list[float]]) -> dict[str, str]:
+    """Over the faster of eager and stock."""
+    best = min(times["eager"][1], times["stock"][1])
+    return {"speed-up": f"{best / times['stoker.compile'][1]:.2f}x"}
+
+
 def table(title: str, rows: Sequence[results.Row], name: str | None = None) -> None:
     """With a name, it is also kept among the results."""
     print(f"\n{title}\n\n{results.markdown(rows)}", flush=True)

@@ -12,6 +12,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 DISTILGPT2 = "distilbert/distilgpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FEW_TOKENS = "SmolLM2, 16 tokens at a time"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SUITE = ("MiniLM 4x32", "ResNet-50", "distilgpt2 1x32")
 

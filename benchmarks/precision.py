@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import functools
+import math
 import pydoc_data.topics
 import re
 import subprocess
@@ -171,12 +172,14 @@ def prepared_bytes() -> int:
 def accuracy(name: str) -> dict[str, dict[str, float]]:
     import transformers
 
+    texts = {models.SMOLLM2: (8, 256), models.FEW_TOKENS: (32, 16)}.get(name)
     if name == "ResNet-50":
         model, calls = models.load(name).model, [(each,) for each in _photographs().split(2)]
-    elif name == models.SMOLLM2:
+    elif texts:
         model = models.FirstOutput(models.load("SmolLM2 generate").model, use_cache=False).eval()
-        ids = transformers.AutoTokenizer.from_pretrained(name)(" ".join(prose()[:300])).input_ids
-        calls = [(row[None].clone(),) for row in torch.tensor(ids[:2048]).view(8, 256)]
+        split = transformers.AutoTokenizer.from_pretrained(models.SMOLLM2)
+        ids = torch.tensor(split(" ".join(prose()[:300])).input_ids[: math.prod(texts)])
+        calls = [(row[None].clone(),) for row in ids.view(texts)]
     else:
         model = _Embeds(transformers.AutoModel.from_pretrained(name)).eval()
         split, sentences = transformers.AutoTokenizer.from_pretrained(name), prose()[:200]
@@ -186,7 +189,7 @@ def accuracy(name: str) -> dict[str, dict[str, float]]:
     expected, found = torch.cat([model(*args) for args in calls]), {}
     for precision in OURS[1:]:
         actual = torch.cat(_native_results(model, precision, calls))
-        if name == models.SMOLLM2:
+        if texts:
             found[precision] = {"mean KL": mean_kl(actual, expected)}
         else:
             found[precision] = {"lowest cosine": _lowest_cosine(actual, expected)}

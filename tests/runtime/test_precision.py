@@ -9,7 +9,6 @@ import pytest
 import torch
 from support import (
     Server,
-    compiler_script,
     forget,
     kernels_called,
     native,
@@ -20,6 +19,7 @@ from support import (
 from torch import nn
 
 import stoker
+from benchmarks import emulation
 from stoker._kernels.library import PANELS
 from stoker._protocol import platform
 from stoker._supply.checks import errors, trials
@@ -91,14 +91,7 @@ def test_each_kind_of_layer_is_rounded(precision):
 
 @pytest.mark.slow
 def test_each_kind_of_layer_with_emulated_vnni_and_bf16(tmp_path, monkeypatch):
-    lanes = f"-DSTOKER_LANES={PANELS[platform.host_platforms()[0]] // 2}"
-    pretend = "sed -i 's/return false/return true/' arch/portable.h"
-    compiler = compiler_script(
-        tmp_path,
-        '[ "$1" = --version ] && echo emulating',
-        f'case "$*" in *rounded.cpp*) {pretend}; set -- "$@" {lanes};; esac',
-    )
-    with Server(tmp_path / "server", CXX=compiler) as server:
+    with Server(tmp_path / "server", CXX=emulation.compiler(tmp_path)) as server:
         monkeypatch.setenv("STOKER_SERVER", server.url)
         for precision in MOST:
             check_layers(precision)
