@@ -66,9 +66,11 @@ def test_example(command, monkeypatch):
             import runpy, stoker, sys
             sys.argv = {sys.argv!r}
             runpy.run_path({str(EXAMPLES / sys.argv[0])!r})
-            print([stoker.stats().traces, stoker.stats().eager_calls])
+            found = stoker.stats()
+            print(json.dumps([found.traces, found.eager_calls, repr(found)]))
         """
-        assert run_script(again) == [0, 0]
+        *counts, shown = run_script(again)
+        assert counts == [0, 0], shown
 
 
 @torch.no_grad()
