@@ -208,6 +208,14 @@ def test_the_rest_is_a_graph_break(name, compile):
     assert story(compiled, make, between) == story(step, make, between)
 
 
+@both_routes
+@pytest.mark.parametrize("text", ["repr({})", "str({})", "f'{{{}}}'", "repr([{}])"])
+def test_objects_of_one_class_read_differently(text, compile):
+    one, other = text.format("s[0]"), text.format("s[1]")
+    step, state = program(f"x = x + len({one}) + ({one} == {other})"), [Forgiving(), Forgiving()]
+    torch.testing.assert_close(compile(step)(state, X), step(state, X))
+
+
 def test_a_break_says_why():
     def checked(x):
         assert x.sum() > 0
@@ -343,12 +351,15 @@ def test_an_encoder_drops_padding_where_eager_does(compile):
             torch.testing.assert_close(run(x, None, padding), model(x, None, padding))
 
 
-def test_a_foreach_lerp_towards_its_own_list():
+@pytest.mark.parametrize("weight", [0.25, torch.tensor(0.25)], ids=["number", "tensor"])
+def test_a_foreach_lerp_towards_its_own_list(weight):
     def chain(rows):
-        torch._foreach_lerp_(rows[1:], rows[:-1], 0.25)
+        torch._foreach_lerp_(rows[1:], rows[:-1], weight)
         return torch.stack(rows) * 2
 
     run = stoker.compile(chain, options={"policy": "sync", "verify": False})
     found = [f([torch.full((4,), 2.0**at) for at in range(3)]) for f in (run, chain)]
     torch.testing.assert_close(*found)
-    assert "_foreach_lerp_" in repr(stoker.stats())
+    # Newer versions of Dynamo leave a plain number to torch's own operator.
+    is_compiled = isinstance(weight, float) and stoker.stats().native_calls
+    assert is_compiled or "_foreach_lerp_" in repr(stoker.stats())

@@ -26,7 +26,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import base, builder, functions, higher_order_ops
 from torch.autograd import forward_ad
 
-from stoker._torch import modes, tensors
+from stoker._torch import modes, tensors, versions
 from stoker._torch.dynamo import breaks, encoders, handlers
 from stoker._torch.guards import conditions, identity, lookups
 from stoker._torch.patches import Patch, applied, patching
@@ -101,8 +101,15 @@ def tracing() -> Iterator[None]:
                 (functions.WrapperUserFunctionVariable, "call_function", state.cached),
             )
         ),
+        applied([_default_text]),
     ):
         yield
+
+
+@patching(base.VariableTracker, "tp_repr_impl", when=versions.since(14))
+def _default_text(_: Any) -> Any:
+    """Dynamo writes "0x..." for every address, so that all objects of a class would read alike."""
+    return lambda *_: _refuse("the text of an object's address")
 
 
 def _built_in_type(variable: Any) -> type:
