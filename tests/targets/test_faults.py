@@ -655,3 +655,6 @@ def test_a_lower_precision_for_products_is_followed():
             torch.testing.assert_close(frozen(x), layer(x))
     finally:
         torch.set_float32_matmul_precision("highest")
+        # That leaves these at "ieee", and later traces would not fit a new process.
+        torch.backends.cuda.matmul.fp32_precision = "none"
+        torch.backends.mkldnn.matmul.fp32_precision = "none"
