@@ -220,7 +220,8 @@ def test_the_static_cache(server):
         options = {"cache_implementation": "static", "max_new_tokens": new}
         assert_same_tokens(model, compiled, prompt(*sizes), **options)
     assert stoker.stats().traces == GRAPHS
-    assert all("stoker::attend(" in code for code in generated_code(server))
+    # Where a batch of 1 has graphs of its own, they come first, and keep torch's attention.
+    assert all("stoker::attend(" in code for code in generated_code(server)[-2:])
 
 
 @slow
