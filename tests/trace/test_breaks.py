@@ -148,6 +148,8 @@ def test_a_method_that_goes_straight_to_a_submodule():
     torch.testing.assert_close(
         torch.compile(run.embed, backend="eager", fullgraph=True)(x), net.embed(x)
     )
+    inside = torch.compile(lambda x: (run(x), run.embed(x)), backend="eager", fullgraph=True)
+    torch.testing.assert_close(inside(x), (net(x), net.embed(x)))
 
 
 @torch.no_grad()

@@ -24,6 +24,8 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 def wrap_module(model: torch.nn.Module, arguments: dict[str, Any]) -> torch.nn.Module:
     wrapper: Any = object.__new__(_subclass(type(model)))
     object.__setattr__(wrapper, "__dict__", model.__dict__)
+    # Apart from the call, which Dynamo 2.11 takes for a descriptor and cannot look into.
+    object.__setattr__(wrapper, "_stoker_model", model)
     object.__setattr__(wrapper, "_stoker_call", Compiled(model, arguments))
     object.__setattr__(wrapper, "_stoker_forward", None)
     _compiled_forward(wrapper)
@@ -32,7 +34,7 @@ def wrap_module(model: torch.nn.Module, arguments: dict[str, Any]) -> torch.nn.M
 
 def _model(wrapper: Any) -> Any:
     """It also follows the model to another class."""
-    model, own = wrapper._stoker_call._stoker_function, type(wrapper)
+    model, own = wrapper._stoker_model, type(wrapper)
     if not _is_dynamo_compiling() and type(model) is not own._stoker_kind:
         type.__setattr__(own, "_stoker_kind", type(model))
         type.__setattr__(own, "__bases__", (_Unregistered, type(model)))
@@ -119,8 +121,8 @@ def _subclass(kind: Any) -> type:
         if modules.is_fx_tracing():
             # FX looks for the module that is called among its root's, which has only this one.
             return type(_model(self)).__call__(self, *args, **kwargs)
-        _model(self)
-        return self._stoker_call(*args, **kwargs)
+        model = _model(self)
+        return (model if _is_dynamo_compiling() else self._stoker_call)(*args, **kwargs)
 
     def new(own: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`type(self)(...)`, as in a slice of a Sequential, makes another model, uncompiled."""
@@ -153,7 +155,7 @@ def _subclass(kind: Any) -> type:
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
         "__doc__": kind.__doc__,
-        "__slots__": ("_stoker_call", "_stoker_forward"),
+        "__slots__": ("_stoker_model", "_stoker_call", "_stoker_forward"),
         "__new__": new,
         "__call__": call,
         "__getattr__": missing,
