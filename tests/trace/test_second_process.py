@@ -10,8 +10,6 @@ import pytest
 import torch
 from support import finish, run_script
 
-from stoker._torch import versions
-
 UNGUARDED = Path(__file__).with_name("programs") / "unguarded.py"
 # Each with a word of the reason that `stats()` has to give.
 NOT_SAVED = {
@@ -24,6 +22,8 @@ NOT_SAVED = {
     "dir": "dir()",
     "metaclass": "Judged",
 }
+if torch.__version__ < "2.13":
+    NOT_SAVED["named tuple default"] = "a default of the named tuple"
 
 
 def run_file(path, *args, seed=0):
@@ -42,12 +42,9 @@ def test_what_dynamo_does_not_guard(quick):
     runs = (run_file(UNGUARDED, k, *names, seed=seed) for seed, k in enumerate("223", 1))
     first, same, other = runs
     not_saved = NOT_SAVED.keys() & first.keys()
-    # There the text of an address is a graph break.
-    eager = {"address"} & first.keys() if versions.since(14) else set()
     for found in (first, same, other):
-        assert not [name for name, case in found.items() if not case["right"]]
-        assert {name for name, case in found.items() if not case["native"]} == eager
-    assert {name for name, case in same.items() if case["traces"]} == not_saved - eager
+        assert not [name for name, case in found.items() if not (case["right"] and case["native"])]
+    assert {name for name, case in same.items() if case["traces"]} == not_saved
     assert {name for name, case in first.items() if case["reason"]} == not_saved
     assert all(NOT_SAVED[name] in first[name]["reason"] for name in not_saved)
 

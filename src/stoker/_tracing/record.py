@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from stoker._native.gradients import Plan
 
 # Raise this when a record, or anything that it pickles, changes. Older ones are then ignored.
-VERSION = 10
+VERSION = 11
 # What loading a trace raises if it was made for other code.
 OF_OTHER_CODE = (ImportError, LookupError, AttributeError, pickle.PickleError)
 # How a global of the traced frame is found again.

@@ -101,7 +101,7 @@ def tracing() -> Iterator[None]:
                 (functions.WrapperUserFunctionVariable, "call_function", state.cached),
             )
         ),
-        applied([_default_text]),
+        applied([_default_text, _default_fields]),
     ):
         yield
 
@@ -110,6 +110,19 @@ def tracing() -> Iterator[None]:
 def _default_text(_: Any) -> Any:
     """Dynamo writes "0x..." for every address, so that all objects of a class would read alike."""
     return lambda *_: _refuse("the text of an object's address")
+
+
+@patching(variables.UserDefinedClassVariable, "call_function", when=not versions.since(13))
+def _default_fields(stock: Any) -> Any:
+    """Dynamo takes a named tuple's defaults from a copy that Python never reads, unguarded."""
+
+    def call(kind: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+        is_named_tuple = issubclass(kind.value, tuple) and hasattr(kind.value, "_field_defaults")
+        if is_named_tuple and len(args) + len(kwargs) < len(kind.value._fields):
+            _refuse(f"a default of the named tuple `{kind.value.__name__}`")
+        return stock(kind, frame, args, kwargs)
+
+    return call
 
 
 def _built_in_type(variable: Any) -> type:
