@@ -16,6 +16,7 @@ SOURCES = {
     6: "bf2f521ce6525901",
     7: "23181216558da5f1",
     8: "e5d212efc67acc02",
+    9: "6c6c02e078f1fe5d",
 }
 ONLY_IN_CLIENTS = ("load", "libraries", "cuda", "replay", "tracing")
 

@@ -621,6 +621,13 @@ def test_bad_targets():
     assert_refuses(losses, good, [(1, 1.5), (1, NAN), (2, -0.1), (3, -1), (3, 4), (4, -1)])
 
 
+def test_refused_decompositions():
+    def step(x, whole):
+        return x.t().index_fill(0, whole[:2], 3), whole.addcmul(whole, whole, value=2.0)
+
+    assert_same(step, [torch.randn(3, 4), torch.arange(4)])
+
+
 @contextlib.contextmanager
 def deterministic():
     torch.use_deterministic_algorithms(True)

@@ -12,7 +12,7 @@ from stoker._torch import versions
 
 # Raise this when the same graph would give other native code.
 # tests/protocol/test_codegen.py notices when that is due.
-CODEGEN = 8
+CODEGEN = 9
 # IREE's code of these loads here, so such a bundle runs without torch, which could build it again.
 LOADS_WITHOUT_TORCH = range(2, CODEGEN + 1)
 

@@ -19,6 +19,9 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from stoker._torch import operators, versions
 from stoker._torch.patches import patching, replaced
 
+# There its decomposition ends in a `copy_` for some strides, which AOTAutograd refuses.
+INDEX_FILL_IS_NOT_FUNCTIONAL = not versions.since(13)
+
 _WRITE = torch.ops.aten.copy_.default
 _CHECKS = (torch.ops.aten._assert_async.msg, torch.ops.aten._assert_scalar.default)
 GraphPass = Callable[..., None]

@@ -58,6 +58,10 @@ def scaled_first(call: Call) -> Any:
     return call.op(x, first * call["value"], second).to(result.dtype)
 
 
+def scales_integers_by_a_float(call: Call) -> bool:
+    return type(call["value"]) is float and not any(x.is_floating_point() for x in call.args[:3])
+
+
 def power(call: Call) -> Any:
     """Eager takes a root here, which differs from `pow` at -0.0 and -inf."""
     is_root = type(call["exponent"]) is float and call["exponent"] == -0.5

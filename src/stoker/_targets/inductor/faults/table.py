@@ -350,6 +350,14 @@ FAULTS = (
             "multi_margin_loss multilabel_margin_loss_forward": always,
         },
     ),
+    Fault(
+        "refused_decompositions",
+        "Older versions' decompositions raise for operands that eager takes.",
+        eager={
+            "index_fill": lambda _: writes.INDEX_FILL_IS_NOT_FUNCTIONAL,
+            "addcmul": arithmetic.scales_integers_by_a_float,
+        },
+    ),
     # Global settings.
     Fault(
         "unwritten_memory",
