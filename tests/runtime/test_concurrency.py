@@ -22,6 +22,8 @@ nap.register_fake(lambda x: torch.empty_like(x))
 
 
 @pytest.mark.slow
+# On torch 2.11, threads that call with `dynamic=True` put each other's value of this back.
+@torch._dynamo.config.patch(assume_static_by_default=True)
 def test_many_threads_through_the_swap_with_a_python_operator():
     def work(x):
         return nap(x.sin()).sum(1) // 0.25, (x.long() + 9) // 2
