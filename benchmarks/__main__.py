@@ -187,12 +187,12 @@ def precision(lab: Lab, options: argparse.Namespace) -> None:
     table("The lowest cosine to eager's result in those runs", cosines, "cosines")
 
 
-def _accuracy_rows(lab: Lab, options: argparse.Namespace) -> list[dict[str, str]]:
+def _accuracy_rows(lab: Lab, options: argparse.Namespace, **env: str) -> list[dict[str, str]]:
     return [
         {"model": name.rpartition("/")[2], "figure": figure}
         | {each: f"{figures[figure]:z.5f}" for each, figures in found.items()}
         for name in options.model or (MINILM, MPNET, SMOLLM2, FEW_TOKENS, "ResNet-50")
-        for found in [lab.probe("precision.accuracy", name)]
+        for found in [lab.probe("precision.accuracy", name, **env)]
         for figure in found["int8"]
     ]
 
@@ -209,7 +209,9 @@ def accuracy(lab: Lab, options: argparse.Namespace) -> None:
 def emulated(lab: Lab, options: argparse.Namespace) -> None:
     """That cost on the kernels for VNNI and BF16."""
     with laboratory(CXX=emulation.compiler(Path(lab.fresh()))) as other:
-        table("Against float32, with VNNI and BF16", _accuracy_rows(other, options), "emulated")
+        # Code for a target that was chosen runs even if it is slower than eager.
+        rows = _accuracy_rows(other, options, STOKER_TARGET="inductor")
+    table("Against float32, with VNNI and BF16", rows, "emulated")
 
 
 def depth(lab: Lab, _: argparse.Namespace) -> None:
