@@ -44,7 +44,9 @@ def test_what_dynamo_does_not_guard(quick):
     not_saved = NOT_SAVED.keys() & first.keys()
     for found in (first, same, other):
         assert not [name for name, case in found.items() if not (case["right"] and case["native"])]
-    assert {name for name, case in same.items() if case["traces"]} == not_saved
+    # What follows that graph break was traced for an earlier case already.
+    traced_again = not_saved - {"named tuple default"}
+    assert {name for name, case in same.items() if case["traces"]} == traced_again
     assert {name for name, case in first.items() if case["reason"]} == not_saved
     assert all(NOT_SAVED[name] in first[name]["reason"] for name in not_saved)
 
