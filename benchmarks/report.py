@@ -1,7 +1,7 @@
 """Make the manual's tables and the README's plot from the results: python -m benchmarks.report
 
 In docs/performance.md, `<!-- NAME -->` stands before a table of the main machine or one that is
-worked out here, and `<!-- NAME: MACHINE -->` before one of another machine.
+worked out here.
 """
 
 import re
@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks.results import Row, markdown, number, read
+from benchmarks.results import Row, markdown, names, number, read
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 MAIN, ZEN_5, XEON = "AMD Zen 3", "AMD Zen 5", "Intel Xeon"
@@ -60,11 +60,11 @@ def gains() -> Iterable[Row]:
 
 
 def steady_means() -> Iterable[Row]:
-    names = ("eager", "stock freezing", "ONNX Runtime", "backend", "stoker.compile", "freeze")
+    shown = ("eager", "stock freezing", "ONNX Runtime", "backend", "stoker.compile", "freeze")
     for machine in (MAIN, ZEN_5, XEON):
         rows = read(machine, "steady")
         yield {"machine": machine, "at": _commits(rows)} | {
-            n: gain(rows, n, "stock") for n in names
+            n: gain(rows, n, "stock") for n in shown
         }
 
 
@@ -87,19 +87,23 @@ def precision_means() -> Iterable[Row]:
         yield label | {f"`{name}`": gain(rows, name, "freeze") for name in ("bfloat16", "int8")}
 
 
-_DERIVED = {each.__name__: each for each in (gains, steady_means, families_means, precision_means)}
+def main_machine() -> Iterable[Row]:
+    yield {"CPU": MAIN, "commits": _commits([r for name in names(MAIN) for r in read(MAIN, name)])}
+
+
+_DERIVED = {
+    each.__name__: each
+    for each in (gains, main_machine, steady_means, families_means, precision_means)
+}
 
 
 def _table(marker: re.Match[str]) -> str:
-    name, machine = marker["name"], marker["machine"]
-    rows = [*_DERIVED[name]()] if name in _DERIVED else read(machine or MAIN, name)
-    caption = f"\n*{machine}, at {_commits(rows)}.*\n" if machine else ""
-    return f"{marker['line']}{markdown(rows)}{caption}"
+    name = marker["name"]
+    return marker["line"] + markdown([*_DERIVED[name]()] if name in _DERIVED else read(MAIN, name))
 
 
 def filled(page: str) -> str:
-    line = r"(?P<line><!-- (?P<name>\w+)(?:: (?P<machine>.*))? -->\n)"
-    return re.sub(rf"{line}(?:\|.*\n)*(?:\n\*.*\*\n)?", _table, page)
+    return re.sub(r"(?P<line><!-- (?P<name>\w+) -->\n)(?:\|.*\n)*", _table, page)
 
 
 def _panels() -> dict[str, Row]:
@@ -110,7 +114,7 @@ def _panels() -> dict[str, Row]:
     full, int8 = (row("decode", precision=p, threads="2", prompt="128") for p in ("full", "int8"))
     labels = {"eager": "eager", "ONNX Runtime": "ONNX Runtime", "stoker": "stoker.compile"}
     labels["stoker, freeze"] = "freeze"
-    _, ours, _, theirs = precision_means()
+    fewer = {row["machine"]: row for row in precision_means() if row["bound by"] == "arithmetic"}
     return {
         **{
             f"Speed over torch.compile,\n{means['machine']} at {means['at']}": {
@@ -130,9 +134,9 @@ def _panels() -> dict[str, Row]:
             "llama.cpp, Q8_0": int8["llama.cpp"],
             "stoker, int8": int8["stoker"],
         },
-        f"stoker with fewer bits, over\nfloat32 (Zen 5 at {theirs['at']})": {
-            f"{means['machine'].removeprefix('AMD ')}, {name}": means[f"`{name}`"]
-            for means in (ours, theirs)
+        f"Fewer bits, over float32\n(Zen 5 at {fewer[ZEN_5]['at']})": {
+            f"stoker, {name}, {machine.removeprefix('AMD ')}": fewer[machine][f"`{name}`"]
+            for machine in (MAIN, ZEN_5)
             for name in ("bfloat16", "int8")
         },
     }
@@ -141,12 +145,9 @@ def _panels() -> dict[str, Row]:
 def draw() -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 4.4), layout="constrained")
+    figure = Figure(figsize=(12.5, 4.4), layout="constrained")
     for axes, (title, cells) in zip(figure.subplots(2, 3).flat, _panels().items(), strict=True):
-        colours = [
-            "#d9480f" if "stoker" in name or title.startswith("stoker") else "#868e96"
-            for name in cells
-        ]
+        colours = ["#d9480f" if "stoker" in name else "#868e96" for name in cells]
         bars = axes.barh(list(cells), [*map(number, cells.values())], color=colours, height=0.65)
         axes.bar_label(bars, padding=3)
         axes.set_title(title, fontsize=10, loc="left")

@@ -25,6 +25,10 @@ def read(machine: str, name: str) -> list[Row]:
     return [*map(json.loads, _path(machine, name).read_text().splitlines())]
 
 
+def names(machine: str) -> list[str]:
+    return sorted(path.stem for path in _path(machine, "*").parent.glob("*.jsonl"))
+
+
 def keep(name: str, rows: Sequence[Row]) -> None:
     """Rows that were not measured again stay, unless the table's columns have changed."""
     # Keeping results changes the tree, so only the source counts.
