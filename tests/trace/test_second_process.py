@@ -22,8 +22,8 @@ NOT_SAVED = {
     "dir": "dir()",
     "metaclass": "Judged",
 }
-if torch.__version__ < "2.13":
-    NOT_SAVED["named tuple default"] = "a default of the named tuple"
+# Graph breaks on older versions. What follows each was traced for an earlier case already.
+BREAKS = ("named tuple default", "installed package", "enum members") * (torch.__version__ < "2.13")
 
 
 def run_file(path, *args, seed=0):
@@ -44,10 +44,10 @@ def test_what_dynamo_does_not_guard(quick):
     not_saved = NOT_SAVED.keys() & first.keys()
     for found in (first, same, other):
         assert not [name for name, case in found.items() if not (case["right"] and case["native"])]
-    # What follows that graph break was traced for an earlier case already.
-    traced_again = not_saved - {"named tuple default"}
-    assert {name for name, case in same.items() if case["traces"]} == traced_again
-    assert {name for name, case in first.items() if case["reason"]} == not_saved
+    breaks = first.keys() & BREAKS
+    assert {name for name, case in same.items() if case["traces"]} == not_saved
+    assert {name for name, case in first.items() if case["reason"]} == not_saved | breaks
+    assert all("graph break" in first[name]["reason"] for name in breaks)
     assert all(NOT_SAVED[name] in first[name]["reason"] for name in not_saved)
 
 
