@@ -361,5 +361,5 @@ def test_a_foreach_lerp_towards_its_own_list(weight):
     found = [f([torch.full((4,), 2.0**at) for at in range(3)]) for f in (run, chain)]
     torch.testing.assert_close(*found)
     # Newer versions of Dynamo leave a plain number to torch's own operator.
-    is_compiled = isinstance(weight, float) and stoker.stats().native_calls
+    is_compiled = versions.since(14) and isinstance(weight, float) and stoker.stats().native_calls
     assert is_compiled or "_foreach_lerp_" in repr(stoker.stats())

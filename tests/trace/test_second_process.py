@@ -22,7 +22,7 @@ NOT_SAVED = {
     "dir": "dir()",
     "metaclass": "Judged",
 }
-# Graph breaks on older versions. What follows each was traced for an earlier case already.
+# Graph breaks on older versions.
 BREAKS = ("named tuple default", "installed package", "enum members") * (torch.__version__ < "2.13")
 
 
